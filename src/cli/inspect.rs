@@ -1,0 +1,145 @@
+//! The commands that look at a policy without running anything: `check`, `why`, `pin`, `profiles`.
+
+use super::policy_flags::PolicyFlags;
+use super::print::{self, BAD, DOUBTFUL, FAINT, GOOD, paint, plain, tell};
+use crate::error::{Context, ErrorKind, Result};
+use crate::profile::{Host, built_in_profiles, read_text, user_profiles};
+use crate::text::{nearest, quoted};
+use crate::{Operation, Sandbox};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
+
+#[derive(clap::Args)]
+pub struct Check {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+impl Check {
+    pub fn main(self) -> Result<u8> {
+        let policy = self.policy.sandbox().check()?;
+        let (lines, warnings) = (policy.lines(), policy.warnings());
+        if self.json {
+            let cwd = policy.working_directory().to_string_lossy();
+            print::json(
+                &serde_json::json!({ "cwd": cwd, "digest": policy.digest(), "rules": lines, "warnings": warnings }),
+            );
+            return Ok(0);
+        }
+        for line in lines {
+            let value = line.value.escape_debug().to_string();
+            print::line(format_args!(
+                "{:9} {value:44} {}",
+                line.kind,
+                paint(FAINT, format_args!("# {}", line.origin))
+            ));
+        }
+        warnings.iter().for_each(|warning| tell(DOUBTFUL, format_args!("warning: {warning}")));
+        Ok(0)
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Question {
+    Read,
+    Write,
+    Exec,
+    Connect,
+}
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  stockade why read ~/.ssh/id_rsa\n  stockade why -p ci.toml connect api.example.com:443\n\nExit status: 0 if allowed, 1 if denied."
+)]
+pub struct Why {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    operation: Question,
+    /// A path; for exec also a program's name, and for connect also HOST[:PORT]
+    target: OsString,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+impl Why {
+    pub fn main(self) -> Result<u8> {
+        let policy = self.policy.sandbox().check()?;
+        let (target, text) = (Path::new(&self.target), self.target.to_string_lossy());
+        let of_path = |operation, path: &Path| {
+            policy.judge_path(operation, path).or_refuse(ErrorKind::Usage, quoted(path))
+        };
+        let verdict = match self.operation {
+            Question::Read => of_path(Operation::Read, target)?,
+            Question::Write => of_path(Operation::Write, target)?,
+            Question::Exec if text.contains('/') => of_path(Operation::Exec, target)?,
+            Question::Exec => of_path(
+                Operation::Exec,
+                &crate::policy::exec::find(&self.target, &policy.cwd, &policy.env)?,
+            )?,
+            Question::Connect if text.contains('/') && !text.contains("://") => {
+                of_path(Operation::Connect, target)?
+            }
+            Question::Connect => {
+                let (host, port) =
+                    Host::with_port(&text, 443).map_err(|cause| ErrorKind::Usage.because(cause))?;
+                policy.judge_connection(&host, port)
+            }
+        };
+        if self.json {
+            print::json(&verdict);
+        } else {
+            let answer =
+                if verdict.allowed { paint(GOOD, "allowed") } else { paint(BAD, "denied") };
+            print::line(format_args!(
+                "{answer} {} (rule: {})",
+                quoted(&verdict.target),
+                plain(&verdict.rule)
+            ));
+            verdict.hint.iter().for_each(|hint| print::line(format_args!("allow it with {hint}")));
+        }
+        Ok((!verdict.allowed).into())
+    }
+}
+
+pub fn pin(programs: &[OsString]) -> Result<u8> {
+    let mut bare = Sandbox::new();
+    (bare.rules().extends, bare.rules().env.pass) = (Some(Vec::new()), vec!["PATH".into()]);
+    let policy = bare.check()?;
+    let pins = programs.iter().map(|name| policy.pin(name)).collect::<Result<BTreeMap<_, _>>>()?;
+    let fragment = toml::to_string(&BTreeMap::from([("exec", BTreeMap::from([("pins", pins)]))]));
+    print::line(plain(
+        fragment.or_refuse(ErrorKind::Usage, "a profile cannot hold that path")?.trim_end(),
+    ));
+    Ok(0)
+}
+
+pub fn profiles(wanted: Option<&str>) -> Result<u8> {
+    let built_in =
+        built_in_profiles().iter().map(|(name, text)| (name.to_string(), text.to_string()));
+    let own = user_profiles()
+        .into_iter()
+        .map(|(name, path)| (name, read_text(&path).unwrap_or_default()));
+    let all: Vec<_> = built_in.chain(own).collect();
+    let Some(wanted) = wanted else {
+        for (name, text) in &all {
+            let comment: Vec<_> = text.lines().map_while(|line| line.strip_prefix("# ")).collect();
+            print::line(plain(format_args!(
+                "{name:12} {}",
+                comment.join(" ").split_inclusive(". ").next().unwrap_or("").trim()
+            )));
+        }
+        return Ok(0);
+    };
+    let (_, text) = all.iter().find(|(name, _)| name == wanted).ok_or_else(|| {
+        let meant = nearest(wanted, all.iter().map(|(name, _)| &**name)).unwrap_or_default();
+        ErrorKind::Usage
+            .because(format!("no profile is called {}; did you mean `{meant}`?", quoted(wanted)))
+    })?;
+    text.lines().for_each(|line| print::line(plain(line)));
+    Ok(0)
+}

@@ -1,0 +1,97 @@
+//! The command line: arguments and printing, and nothing else.
+
+mod inspect;
+mod policy_flags;
+mod print;
+mod run;
+
+use crate::error::Result;
+use clap::{CommandFactory, Parser};
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+const EXAMPLES: &str = "\
+Examples:
+  stockade run -- python3 script.py      the directory is writable; no network, no home
+  stockade run --explain -- make         say what was refused, and how to allow it
+  stockade check -p strict               show what a policy comes to
+  stockade verify                        watch the walls deny, on this host";
+
+/// Run a command that you do not trust behind walls that the kernel enforces
+#[derive(Parser)]
+#[command(name = "stockade", version, after_help = EXAMPLES, max_term_width = 100)]
+enum Cli {
+    /// Run a program in a sandbox
+    Run(run::Run),
+    /// Validate a policy and print what it resolves to
+    Check(inspect::Check),
+    /// Say whether a policy allows something, and by which rule
+    Why(inspect::Why),
+    /// Print a profile fragment that pins programs to their digests
+    Pin {
+        #[arg(value_name = "PROGRAM", required = true)]
+        programs: Vec<OsString>,
+    },
+    /// List the profiles that can be named, or print one
+    Profiles { name: Option<String> },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, in roff
+    Man,
+}
+
+impl Cli {
+    fn main(self) -> Result<u8> {
+        match self {
+            Self::Run(run) => run.main(),
+            Self::Check(check) => check.main(),
+            Self::Why(why) => why.main(),
+            Self::Pin { programs } => inspect::pin(&programs),
+            Self::Profiles { name } => inspect::profiles(name.as_deref()),
+            Self::Completions { shell } => generated(|text| {
+                clap_complete::generate(shell, &mut Self::command(), "stockade", text)
+            }),
+            Self::Man => generated(|text| _ = manual(text)),
+        }
+    }
+}
+
+fn generated(generate: impl FnOnce(&mut Vec<u8>)) -> Result<u8> {
+    let mut text = Vec::new();
+    generate(&mut text);
+    print::line(String::from_utf8_lossy(&text).trim_end());
+    Ok(0)
+}
+
+/// One page, with a section for each subcommand.
+fn manual(text: &mut Vec<u8>) -> std::io::Result<()> {
+    let mut all = Cli::command().disable_help_subcommand(true);
+    all.build();
+    let page = clap_mangen::Man::new(all.clone());
+    page.render_title(text)?;
+    page.render_name_section(text)?;
+    page.render_synopsis_section(text)?;
+    for command in all.get_subcommands_mut() {
+        let help = command.render_long_help().to_string().replace('\\', "\\e").replace('-', "\\-");
+        let lines: Vec<_> = help.lines().map(|line| format!("\\&{line}")).collect();
+        text.extend(
+            format!(".SH {}\n.nf\n{}\n.fi\n", command.get_name().to_uppercase(), lines.join("\n"))
+                .bytes(),
+        );
+    }
+    Ok(())
+}
+
+pub fn main() -> ExitCode {
+    let status = match Cli::try_parse() {
+        Ok(cli) => cli.main().unwrap_or_else(|error| {
+            print::tell(print::BAD, &error);
+            error.kind.exit_status()
+        }),
+        Err(usage) => {
+            let _ = usage.print();
+            if usage.use_stderr() { 125 } else { 0 }
+        }
+    };
+    status.into()
+}

@@ -1,0 +1,125 @@
+//! The flags that make up a policy. They become a profile like any other, laid on top.
+
+use crate::profile::{Count, HostRule, Range, Size, Span};
+use crate::{Guarantee, Profile, Sandbox};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Policy")]
+pub struct PolicyFlags {
+    /// A built-in profile, one of yours, or a file; laid over `workspace` unless it has `extends`
+    #[arg(short, long, value_name = "NAME|FILE")]
+    pub profile: Vec<PathBuf>,
+    /// Make a path readable
+    #[arg(long, value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Make a path writable
+    #[arg(long, value_name = "PATH")]
+    write: Vec<PathBuf>,
+    /// Make a path or glob unreadable
+    #[arg(long, value_name = "PATH")]
+    deny: Vec<PathBuf>,
+    /// Make a path or glob read-only
+    #[arg(long, value_name = "PATH")]
+    protect: Vec<PathBuf>,
+    /// Allow a device
+    #[arg(long, value_name = "PATH")]
+    device: Vec<PathBuf>,
+    /// Allow one unix socket of the host
+    #[arg(long, value_name = "PATH")]
+    socket_path: Vec<PathBuf>,
+    /// The working directory and workspace
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
+    /// Pass a variable, or set it
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// Let only these files be executed
+    #[arg(long, value_name = "PATH")]
+    allow_exec: Vec<PathBuf>,
+    /// Allow a system call that the built-in list omits
+    #[arg(long, value_name = "NAME")]
+    allow_syscall: Vec<String>,
+    /// The digest that the program must have
+    #[arg(long, value_name = "HEX")]
+    pub sha256: Option<crate::profile::Digest>,
+    /// Allow TCP to a name, *.wildcard, address or range (ports 80 and 443 by default)
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow_host: Vec<HostRule>,
+    /// Let allowed hosts have addresses in this non-public range
+    #[arg(long, value_name = "CIDR")]
+    allow_private: Vec<Range>,
+    /// Reach this port on the host's loopback
+    #[arg(long, value_name = "N")]
+    host_port: Vec<NonZeroU16>,
+    /// Offer this port of the sandbox on the host's 127.0.0.1
+    #[arg(long, value_name = "N")]
+    publish: Vec<NonZeroU16>,
+    /// Use the host's network; the same as --without network
+    #[arg(long, value_name = "host", value_parser = ["host"], hide_possible_values = true)]
+    net: Option<String>,
+    /// Wall-clock limit, such as 30s: SIGTERM, then SIGKILL two seconds later
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<Span>,
+    /// Memory limit for all processes together, such as 512M
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// Limit on processes and threads
+    #[arg(long, value_name = "N")]
+    processes: Option<Count>,
+    /// Cut output and end the run after this much, such as 10K
+    #[arg(long, value_name = "SIZE")]
+    max_output: Option<Size>,
+    /// Refuse a policy that allows more than this profile does
+    #[arg(long, value_name = "PROFILE")]
+    ceiling: Vec<PathBuf>,
+    /// Run without one of the guarantees
+    #[arg(long, value_name = "GUARANTEE", value_parser = guarantee())]
+    without: Vec<Guarantee>,
+}
+
+fn guarantee() -> impl TypedValueParser<Value = Guarantee> {
+    PossibleValuesParser::new(Guarantee::ALL.iter().map(|it| it.name()))
+        .try_map(|name| name.parse::<Guarantee>())
+}
+
+impl PolicyFlags {
+    /// What the flags say, as a profile.
+    pub fn rules(&self) -> Profile {
+        let mut rules = Profile::default();
+        let Profile { filesystem, network, limits, .. } = &mut rules;
+        (filesystem.read, filesystem.write) = (self.read.clone(), self.write.clone());
+        (filesystem.deny, filesystem.protect) = (self.deny.clone(), self.protect.clone());
+        (filesystem.devices, filesystem.sockets) = (self.device.clone(), self.socket_path.clone());
+        (network.allow, network.private) = (self.allow_host.clone(), self.allow_private.clone());
+        (network.host_ports, network.publish) = (self.host_port.clone(), self.publish.clone());
+        (limits.timeout, limits.memory) = (self.timeout, self.memory);
+        (limits.processes, limits.output) = (self.processes, self.max_output);
+        rules.exec.allow = Some(self.allow_exec.clone()).filter(|listed| !listed.is_empty());
+        rules.syscalls.allow = self.allow_syscall.clone();
+        rules.without = self
+            .without
+            .iter()
+            .copied()
+            .chain(self.net.as_ref().map(|_| Guarantee::Network))
+            .collect();
+        for entry in &self.env {
+            match entry.split_once('=') {
+                Some((name, value)) => _ = rules.env.set.insert(name.into(), value.into()),
+                None => rules.env.pass.push(entry.clone()),
+            }
+        }
+        rules
+    }
+
+    pub fn sandbox(&self) -> Sandbox {
+        let mut sandbox = Sandbox::new();
+        self.profile.iter().for_each(|profile| _ = sandbox.profile(profile));
+        self.ceiling.iter().for_each(|profile| _ = sandbox.ceiling(profile));
+        self.cwd.iter().for_each(|dir| _ = sandbox.current_dir(dir));
+        sandbox.layer("command line", self.rules());
+        sandbox
+    }
+}

@@ -1,0 +1,134 @@
+//! `stockade run`.
+
+use super::policy_flags::PolicyFlags;
+use super::print::{BAD, DOUBTFUL, tell};
+use crate::error::{Context, ErrorKind, Result};
+use crate::text::{json, quoted};
+use crate::{Enforcer, Operation, Report};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+const MOST_TOLD: usize = 10;
+
+const EXAMPLES: &str = "\
+Examples:
+  stockade run -- python3 script.py
+  stockade run --read ~/datasets --timeout 30s -- node analyse.js
+  stockade run --allow-host api.example.com -- curl https://api.example.com/
+  stockade run -p git -- git commit -am 'Fix the build'
+  stockade run --explain -- make
+
+Exit status: the command's own; 128+N for signal N; 124 for the timeout; 125 if stockade refused;
+126 if the program may not or cannot run; 127 if it was not found.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Run {
+    /// Write the JSON report to this file
+    #[arg(long, value_name = "FILE", conflicts_with = "report_fd")]
+    report: Option<PathBuf>,
+    /// Write the JSON report to this open descriptor
+    #[arg(long, value_name = "N")]
+    report_fd: Option<i32>,
+    /// List refused files and system calls, each with the flag that would allow it
+    #[arg(long)]
+    explain: bool,
+    /// The program and its arguments, passed on as they are
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    argv: Vec<OsString>,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+/// Opens a file that stockade writes a record to.
+pub fn create_record(path: &Path) -> Result<File> {
+    let file = crate::policy::refuse_planted_links(path).and_then(|()| File::create(path));
+    file.or_refuse(ErrorKind::Usage, format_args!("cannot write {}", quoted(path)))
+}
+
+impl Run {
+    pub fn main(self) -> Result<u8> {
+        let mut sandbox = self.policy.sandbox();
+        let destination = match (&self.report, self.report_fd) {
+            (Some(path), _) => Some(create_record(path)?),
+            (_, Some(fd)) => {
+                let copy = crate::sys::duplicate_inherited(fd).map_err(std::io::Error::from);
+                Some(copy.or_refuse(ErrorKind::Usage, format_args!("--report-fd {fd}"))?.into())
+            }
+            _ => None,
+        };
+        if let Some(file) =
+            destination.as_ref().filter(|file| file.metadata().is_ok_and(|it| it.is_file()))
+        {
+            let by_descriptor = || {
+                std::fs::read_link(format!(
+                    "/proc/self/fd/{}",
+                    std::os::fd::AsRawFd::as_raw_fd(file)
+                ))
+                .ok()
+            };
+            by_descriptor()
+                .or(self.report)
+                .into_iter()
+                .filter(|path| path.exists())
+                .for_each(|path| _ = sandbox.keep_from_commands(path));
+        }
+        sandbox.explain(self.explain).on_refused_destination(|denial| tell(DOUBTFUL, denial));
+        let mut command = sandbox.command(&self.argv[0]);
+        self.policy.sha256.into_iter().for_each(|digest| _ = command.sha256(digest));
+        let report = command.args(&self.argv[1..]).forward_signals().status();
+        summarise(&report);
+        if let Some(mut file) = destination {
+            file.write_all((json(&report) + "\n").as_bytes())
+                .or_refuse(ErrorKind::Setup, "cannot write the report")?;
+        }
+        Ok(report.exit_status())
+    }
+}
+
+/// Tells a person what went wrong. Of a clean run it says nothing.
+pub fn summarise(report: &Report) {
+    // Refused destinations were told as they happened.
+    let untold = report
+        .denials
+        .iter()
+        .filter(|it| it.operation != Operation::Connect || it.target.starts_with('/'));
+    let (probes, denials): (Vec<_>, Vec<_>) = untold.partition(|denial| denial.probe);
+    denials.iter().take(MOST_TOLD).for_each(|denial| tell(DOUBTFUL, denial));
+    if denials.len() > MOST_TOLD {
+        tell(
+            DOUBTFUL,
+            format_args!("and {} more; --report FILE lists them", denials.len() - MOST_TOLD),
+        );
+    }
+    if denials.is_empty() && !report.success() {
+        probes
+            .iter()
+            .filter(|it| it.hint.is_some())
+            .take(3)
+            .for_each(|probe| tell(DOUBTFUL, format_args!("perhaps harmless: {probe}")));
+    }
+    report.notes.iter().for_each(|note| tell(DOUBTFUL, note));
+    if let Some((limit, record)) =
+        report.limit.and_then(|limit| Some((limit, report.limits.get(&limit)?)))
+    {
+        let how = match record.enforced_by {
+            Enforcer::Supervisor => "the supervisor",
+            Enforcer::Sampling => "sampling",
+            Enforcer::Cgroup => "a cgroup",
+            Enforcer::Rlimit => "an rlimit",
+            Enforcer::PidMax => "pid_max",
+            Enforcer::Tmpfs => "the size of a tmpfs",
+        };
+        tell(
+            BAD,
+            format_args!(
+                "the run passed its {limit} limit of {} (held by {how})",
+                limit.spell(record.value)
+            ),
+        );
+    }
+    report.error.iter().for_each(|error| tell(BAD, error));
+}

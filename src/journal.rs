@@ -1,0 +1,82 @@
+//! What a sandbox's helpers saw while it ran, kept within bounds for its report.
+
+use crate::policy::Operation;
+use crate::report::Denial;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+/// Of probes, and of other denials: a flood of the one cannot push out the other.
+const MAX_DENIALS: usize = 1000;
+
+/// Told of each refused destination, once, as it happens.
+pub type Listener = Arc<dyn Fn(&Denial) + Send + Sync>;
+
+/// Locks `mutex`. Nothing that is guarded in this crate is left half-changed by a panic.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+#[derive(Default)]
+struct Entries {
+    /// Each with the number of its latest occurrence.
+    denials: HashMap<(Operation, String), (u64, Denial)>,
+    occurrences: u64,
+    /// How many are kept of other denials, and of probes.
+    kept: [usize; 2],
+    overflowed: bool,
+    notes: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Journal {
+    entries: Mutex<Entries>,
+    listener: Option<Listener>,
+}
+
+impl Journal {
+    pub fn new(listener: Option<Listener>) -> Self {
+        Self { entries: Mutex::default(), listener }
+    }
+
+    pub fn deny(&self, denial: Denial) {
+        let mut entries = lock(&self.entries);
+        entries.occurrences += 1;
+        let (occurrence, key) = (entries.occurrences, (denial.operation, denial.target.clone()));
+        if let Some((latest, known)) = entries.denials.get_mut(&key) {
+            (*latest, known.probe) = (occurrence, known.probe && denial.probe);
+        } else if entries.kept[usize::from(denial.probe)] == MAX_DENIALS {
+            entries.overflowed = true;
+        } else {
+            entries.kept[usize::from(denial.probe)] += 1;
+            entries.denials.insert(key, (occurrence, denial.clone()));
+            drop(entries);
+            let is_destination =
+                denial.operation == Operation::Connect && !denial.target.starts_with('/');
+            self.listener
+                .iter()
+                .filter(|_| is_destination && !denial.probe)
+                .for_each(|tell| tell(&denial));
+        }
+    }
+
+    /// Keeps a likely reason for the command to fail.
+    pub fn note(&self, note: String) {
+        let notes = &mut lock(&self.entries).notes;
+        if notes.len() < 8 && !notes.contains(&note) {
+            notes.push(note);
+        }
+    }
+
+    /// Takes the denials, and the notes if the command `failed`. Probes come last; among the rest,
+    /// what was refused just before the end is the likeliest to have mattered.
+    pub fn take(&self, failed: bool) -> (Vec<Denial>, Vec<String>) {
+        let Entries { denials, overflowed, mut notes, .. } =
+            std::mem::take(&mut *lock(&self.entries));
+        let mut denials: Vec<_> = denials.into_values().collect();
+        denials.sort_by_key(|(latest, denial)| (denial.probe, std::cmp::Reverse(*latest)));
+        notes.retain(|_| failed);
+        notes
+            .extend(overflowed.then(|| format!("only the first {MAX_DENIALS} denials are listed")));
+        (denials.into_iter().map(|(_, denial)| denial).collect(), notes)
+    }
+}

@@ -1,0 +1,56 @@
+//! Run a command that you do not trust behind walls that the kernel enforces.
+//!
+//! ```
+//! use stockade::{Sandbox, Status};
+//!
+//! let mut sandbox = Sandbox::new();
+//! sandbox.profile("strict").memory(256 << 20);
+//! let output = sandbox.command("sh").args(["-c", "echo no > file"]).output();
+//! assert_eq!(output.report.status, Status::Exited);
+//! assert!(!output.report.success());
+//! ```
+//!
+//! Either every guarantee that the policy needs holds, or nothing runs and the [`Report`] says why.
+
+// A module imports only from those above it.
+mod error;
+pub mod text;
+
+pub mod profile;
+
+mod policy;
+
+mod report;
+
+mod plan;
+
+mod sys;
+
+mod journal;
+
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "linux")]
+use linux as platform;
+
+mod net;
+
+#[cfg(target_os = "linux")]
+mod mediate;
+
+mod supervise;
+
+mod command;
+mod launch;
+mod sandbox;
+
+#[doc(hidden)]
+pub mod cli;
+
+pub use command::{Child, Command, Output};
+pub use error::{Error, ErrorKind, Result};
+pub use policy::{Line, Operation, Policy, Verdict};
+pub use profile::{Guarantee, Limit, Profile};
+pub use report::*;
+pub use sandbox::Sandbox;
+pub use supervise::Stdio;

@@ -1,0 +1,170 @@
+//! Everything that init will need, made ready before it exists, because it cannot allocate.
+
+use super::cgroup::Cgroup;
+use super::landlock::Ruleset;
+use super::mounts::Capacity;
+use super::walls;
+use crate::error::{Context, ErrorKind, Result};
+use crate::plan::linux::{Host, Plan, tmpfs_size};
+use crate::plan::{Job, Setup, Stream, cannot_keep};
+use crate::policy::{Access, Policy};
+use crate::profile::{Guarantee, Limit};
+use crate::report::Enforcer;
+use rustix::process::{self, Resource, Rlimit};
+use rustix::termios::{Termios, Winsize};
+use std::ffi::{CString, OsStr};
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// The lowest process id that is used again, and the highest `pid_max`.
+const FIRST_PID: u64 = 300;
+const MOST_PIDS: u64 = 4 << 20;
+
+#[derive(Debug)]
+pub struct Blueprint {
+    pub host: Host,
+    pub plan: Plan,
+    pub ruleset: Option<Ruleset>,
+    pub uid_map: String,
+    pub gid_map: String,
+    pub capacity: Capacity,
+    pub terminal: Option<(Termios, Winsize)>,
+    /// The host directory that stands in for scratch paths without namespaces.
+    pub scratch: Option<CString>,
+    pub cgroup: Option<Cgroup>,
+    pub pid_max: Option<String>,
+    pub rlimits: Vec<(Resource, Rlimit)>,
+    pub measures_memory: bool,
+}
+
+fn unique_name() -> String {
+    format!("stockade-{:016x}", RandomState::new().hash_one(std::process::id()))
+}
+
+fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
+    CString::new(bytes).expect("neither a number nor a real path has a NUL")
+}
+
+impl Blueprint {
+    pub fn new(
+        policy: &Policy,
+        setup: &Setup,
+        host: &Host,
+        may_use_cgroup: bool,
+        first: Option<&Job>,
+    ) -> Result<Self> {
+        let mut scratch = None;
+        if !host.has_namespaces() && policy.files.with(Access::Scratch).next().is_some() {
+            let base = std::env::temp_dir().canonicalize().or_refuse(ErrorKind::Setup, "TMPDIR")?;
+            scratch = Some(base.join(unique_name()));
+        }
+        let list = |dir: &Path| dir.read_dir()?.map(|entry| Ok(entry?.path())).collect();
+        let plan = Plan::new(policy, setup, host, scratch.as_deref(), &list)?;
+        let ruleset = plan
+            .landlock
+            .map(Ruleset::new)
+            .transpose()
+            .or_refuse(ErrorKind::Setup, "Landlock")?
+            .flatten();
+        if plan.landlock.is_some() && ruleset.is_none() {
+            return Err(ErrorKind::Setup.because("Landlock: the kernel made no ruleset"));
+        }
+        for stream in first.iter().flat_map(|job| &job.streams).filter_map(Stream::descriptor) {
+            ruleset
+                .iter()
+                .try_for_each(|it| it.allow_stream(stream))
+                .or_refuse(ErrorKind::Setup, "Landlock")?;
+        }
+        let (memory, processes) = (policy.limit(Limit::Memory), policy.limit(Limit::Processes));
+        if memory.or(policy.limit(Limit::Cpu)).is_some()
+            && !Path::new("/proc/thread-self/children").exists()
+        {
+            let cause = "/proc does not list a process's children";
+            return Err(cannot_keep(
+                Guarantee::Limits,
+                cause,
+                "use a kernel with CONFIG_PROC_CHILDREN",
+            ));
+        }
+        // The kernel allows one process more than the limit: that one shows that it was passed.
+        let most = processes.map(|limit| (limit + 1).min(MOST_PIDS - FIRST_PID - 1));
+        let is_capped = if host.is_root { host.has_own_pid_max() } else { host.has_namespaces() };
+        let wants_cgroup =
+            may_use_cgroup && (memory.is_some() || processes.is_some() && !is_capped);
+        let steps = plan.root.as_deref().unwrap_or_default();
+        let size = tmpfs_size(policy, steps);
+        // Empty files take no space, but each takes about a kilobyte of the kernel's memory.
+        let files = if size == 0 { 0 } else { size / 4096 + 4096 + steps.len() as u64 };
+        let (uid, gid) = (process::geteuid().as_raw(), process::getegid().as_raw());
+        Ok(Self {
+            host: host.clone(),
+            ruleset,
+            uid_map: format!("{uid} {uid} 1"),
+            gid_map: format!("{gid} {gid} 1"),
+            capacity: [size, files].map(|number| c_string(number.to_string())),
+            terminal: setup.terminal.clone(),
+            scratch: scratch.map(|path| c_string(path.as_os_str().as_bytes())),
+            cgroup: wants_cgroup
+                .then(|| Cgroup::plan(&unique_name(), memory, most.map(|it| it + 1)))
+                .flatten(),
+            pid_max: most
+                .filter(|_| host.is_root && is_capped)
+                .map(|most| (FIRST_PID + most).to_string()),
+            rlimits: rlimits(policy, host, most),
+            measures_memory: memory.is_some(),
+            plan,
+        })
+    }
+
+    pub fn namespaces(&self) -> i32 {
+        if self.host.has_namespaces() { walls::NAMESPACES } else { 0 }
+    }
+
+    pub fn needs_warden(&self) -> bool {
+        !self.host.has_namespaces() || self.cgroup.is_some()
+    }
+
+    pub fn scratch_directory(&self) -> Option<&Path> {
+        self.scratch.as_ref().map(|path| Path::new(OsStr::from_bytes(path.as_bytes())))
+    }
+
+    pub fn enforcer(&self, limit: Limit) -> Enforcer {
+        match limit {
+            Limit::Timeout | Limit::Output | Limit::Connections => Enforcer::Supervisor,
+            Limit::FileSize | Limit::OpenFiles => Enforcer::Rlimit,
+            Limit::Memory | Limit::Processes if self.cgroup.is_some() => Enforcer::Cgroup,
+            Limit::Processes if self.pid_max.is_some() => Enforcer::PidMax,
+            Limit::Processes if self.host.has_namespaces() && !self.host.is_root => {
+                Enforcer::Rlimit
+            }
+            Limit::ScratchSize if self.host.has_namespaces() => Enforcer::Tmpfs,
+            Limit::Memory | Limit::Processes | Limit::ScratchSize | Limit::Cpu => {
+                Enforcer::Sampling
+            }
+        }
+    }
+}
+
+fn rlimits(policy: &Policy, host: &Host, most_processes: Option<u64>) -> Vec<(Resource, Rlimit)> {
+    // Init counts too. Outside a user namespace so does all else that the user runs, of which the
+    // machine's total is the cheap upper bound.
+    let others =
+        if host.has_namespaces() { 1 } else { 2 * u64::from(rustix::system::sysinfo().procs) };
+    [
+        // One byte: too small for a core file, and the value that keeps a core from being piped
+        // to the host's crash handler.
+        (Resource::Core, Some(1)),
+        (Resource::Nproc, most_processes.map(|most| most + others)),
+        (Resource::Fsize, policy.limit(Limit::FileSize)),
+        (Resource::Nofile, policy.limit(Limit::OpenFiles)),
+        // A backstop for each process; sampling holds the sum.
+        (Resource::Cpu, policy.limit(Limit::Cpu).map(|millis| millis / 1000 + 2)),
+    ]
+    .into_iter()
+    .filter_map(|(resource, wanted)| {
+        let limit = Some(wanted?.min(process::getrlimit(resource).maximum.unwrap_or(u64::MAX)));
+        Some((resource, Rlimit { current: limit, maximum: limit }))
+    })
+    .collect()
+}

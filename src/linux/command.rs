@@ -1,0 +1,93 @@
+//! Becoming the command. Runs in a child that borrows init's memory, so it does not allocate.
+
+use super::blueprint::Blueprint;
+use super::protocol::Spawn;
+use crate::plan::root::PINNED_DESCRIPTOR;
+use crate::policy::paths::Node;
+use crate::sys::clone::{self, Executable};
+use crate::sys::{confine, wire::Event};
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::{Errno, Result};
+use rustix::process;
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+/// Returns only if the command could not be started.
+pub fn exec(
+    blueprint: &Blueprint,
+    spawn: &Spawn,
+    mut body: &[u8],
+    table: &mut [u8],
+    streams: &[Option<OwnedFd>; 3],
+    terminal: Option<BorrowedFd>,
+) -> Event {
+    let failed = |at_exec, errno: Errno| Event::Failed { at_exec, errno: errno.raw_os_error() };
+    let mut next = || {
+        let string = CStr::from_bytes_until_nul(body).unwrap_or_default();
+        body = body.get(string.count_bytes() + 1..).unwrap_or_default();
+        string
+    };
+    let (program, path, cwd) = (next(), next(), next());
+    if let Err(errno) = attach(spawn, cwd, streams, terminal) {
+        return failed(false, errno);
+    }
+    let file =
+        match spawn.identity.map(|identity| open_checked(program, identity, spawn)).transpose() {
+            Ok(file) => file,
+            Err(errno) => return failed(true, errno),
+        };
+    if let Err(errno) = restrict(blueprint) {
+        return failed(false, errno);
+    }
+    let executable = match file.as_ref().filter(|_| path.is_empty()) {
+        Some(file) => Executable::Descriptor(file.as_fd()),
+        None => Executable::Path(path),
+    };
+    failed(true, clone::exec(executable, body, spawn.argument_count, table))
+}
+
+fn attach(
+    spawn: &Spawn,
+    cwd: &CStr,
+    streams: &[Option<OwnedFd>; 3],
+    terminal: Option<BorrowedFd>,
+) -> Result<()> {
+    // In init's group, which no shell could resume, the kernel would ignore Ctrl-Z.
+    process::setpgid(None, None)?;
+    if let Some(terminal) = terminal.filter(|_| spawn.has_terminal) {
+        rustix::termios::tcsetpgrp(terminal, process::getpid())?;
+    }
+    for ((stream, on_terminal), number) in streams.iter().zip(spawn.on_terminal).zip(0..) {
+        match stream.as_ref().map(AsFd::as_fd).or(terminal.filter(|_| on_terminal)) {
+            Some(fd) => clone::install(fd, number)?,
+            None => clone::install(
+                open(c"/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?.as_fd(),
+                number,
+            )?,
+        }
+    }
+    process::chdir(cwd)
+}
+
+/// Opens the file that was hashed. It is opened here, not by the supervisor, so that
+/// `/proc/self/exe` leads to the sandbox's read-only mount and not to the host's.
+fn open_checked(program: &CStr, identity: (u64, u64, i64), spawn: &Spawn) -> Result<OwnedFd> {
+    let file = open(program, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+    let stat = rustix::fs::fstat(&file)?;
+    if (stat.st_dev, stat.st_ino, Node::stamp(stat.st_ctime, stat.st_ctime_nsec as i64)) != identity
+    {
+        return Err(Errno::STALE);
+    }
+    if spawn.keeps_descriptor {
+        clone::install(file.as_fd(), PINNED_DESCRIPTOR)?;
+    }
+    Ok(file)
+}
+
+fn restrict(blueprint: &Blueprint) -> Result<()> {
+    for &(resource, limit) in &blueprint.rlimits {
+        process::setrlimit(resource, limit)?;
+    }
+    clone::unblock_signals();
+    blueprint.plan.command_program.as_deref().map_or(Ok(()), confine::seccomp)
+}

@@ -1,0 +1,99 @@
+//! A Landlock ruleset: made by the supervisor, filled in and enforced by init.
+
+use crate::plan::linux::Landlock;
+use crate::plan::rights::{Grant, Rights};
+use crate::sys::confine;
+use ::landlock::{
+    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, RulesetAttr, RulesetError, Scope,
+};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::{Errno, Result};
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
+
+#[derive(Debug)]
+pub struct Ruleset {
+    pub fd: OwnedFd,
+    handled: BitFlags<AccessFs>,
+    abi: ABI,
+}
+
+impl Ruleset {
+    pub fn new(plan: Landlock) -> std::result::Result<Option<Self>, RulesetError> {
+        let abi = ABI::from(i32::from(plan.abi));
+        let mut handled = AccessFs::from_all(abi);
+        handled.set(AccessFs::ResolveUnix, plan.unix_paths);
+        let mut ruleset = ::landlock::Ruleset::default()
+            .set_compatibility(CompatLevel::HardRequirement)
+            .handle_access(handled)?;
+        for (scope, on) in
+            [(Scope::AbstractUnixSocket, plan.abstract_sockets), (Scope::Signal, plan.signals)]
+        {
+            if on {
+                ruleset = ruleset.scope(scope)?;
+            }
+        }
+        Ok(Option::from(ruleset.create()?).map(|fd| Self { fd, handled, abi }))
+    }
+
+    pub fn allow(&self, file: BorrowedFd, rights: Rights) -> Result<()> {
+        use AccessFs::*;
+        let create = MakeReg | MakeDir | MakeSym | MakeSock | MakeFifo;
+        let mut access = BitFlags::EMPTY;
+        for (right, flags) in [
+            (Rights::LIST, ReadDir.into()),
+            (Rights::READ, ReadFile.into()),
+            (Rights::EXECUTE, Execute.into()),
+            (Rights::WRITE, WriteFile | Truncate | RemoveFile | RemoveDir | Refer | create),
+            (Rights::IOCTL, IoctlDev.into()),
+            (Rights::CONNECT, ResolveUnix.into()),
+        ] {
+            access.set(flags, rights.contains(right));
+        }
+        access &= self.handled;
+        if !access.is_empty() && !FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode).is_dir()
+        {
+            access &= AccessFs::from_file(self.abi);
+        }
+        if access.is_empty() {
+            return Ok(());
+        }
+        confine::landlock_allow(self.fd.as_fd(), file, access.bits())
+    }
+
+    pub fn grant(&self, grant: &Grant) -> Result<()> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        match rustix::fs::openat2(
+            CWD,
+            &*grant.path,
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        ) {
+            Ok(file) => {
+                self.allow(file.as_fd(), grant.rights)?;
+                // procfs makes a new inode, with no rule on it, for a name that nobody holds open.
+                if grant.path.to_bytes().starts_with(b"/proc/") {
+                    let _ = file.into_raw_fd();
+                }
+                Ok(())
+            }
+            Err(Errno::NOENT | Errno::LOOP | Errno::ACCESS) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    /// Lets `/dev/stdout` and its like be opened again, for no more than they already allow.
+    pub fn allow_stream(&self, stream: BorrowedFd) -> Result<()> {
+        let rights = match rustix::fs::fcntl_getfl(stream)? & (OFlags::ACCMODE | OFlags::PATH) {
+            OFlags::RDONLY => Rights::READ,
+            OFlags::WRONLY => Rights::WRITE,
+            OFlags::RDWR => Rights::READ | Rights::WRITE,
+            _ => Rights::empty(),
+        };
+        match self.allow(stream, rights) {
+            // A pipe or socket, which Landlock does not judge.
+            Err(Errno::BADFD) => Ok(()),
+            result => result,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Carrying out the steps that build the root. Runs in init, so it does not allocate.
+
+use super::landlock::Ruleset;
+use super::protocol::{At, Failure, Stage};
+use crate::plan::root::{BUILD_SITE, Mode, Source, Step};
+use crate::sys::confine::restrict_mount;
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use rustix::fs::{self, CWD, OFlags, ResolveFlags};
+use rustix::io::{Errno, Result};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+    fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
+    open_tree,
+};
+use std::ffi::{CStr, CString};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+/// The size and the number of files of the tmpfs, as its options spell them.
+pub type Capacity = [CString; 2];
+
+struct Site<'a> {
+    root: OwnedFd,
+    store: OwnedFd,
+    ruleset: Option<&'a Ruleset>,
+    before_read_only: &'a dyn Fn(BorrowedFd) -> Result<()>,
+}
+
+/// Builds the root and moves into it. `configure_proc` is given `/proc` while it is still writable.
+pub fn enter_new_root(
+    steps: &[Step],
+    [size, files]: &Capacity,
+    ruleset: Option<&Ruleset>,
+    configure_proc: &dyn Fn(BorrowedFd) -> Result<()>,
+) -> std::result::Result<OwnedFd, Failure> {
+    let open_site = || {
+        let root =
+            new_filesystem(c"tmpfs", &[(c"mode", c"755"), (c"size", size), (c"nr_inodes", files)])?;
+        move_mount(&root, c"", CWD, BUILD_SITE, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        fs::mkdirat(&root, c"proc", 0o755.into())?;
+        let store = open(root.as_fd(), c"proc", OFlags::empty())?;
+        Ok(Site { root, store, ruleset, before_read_only: configure_proc })
+    };
+    let site = open_site().at(Stage::Root)?;
+    let umask = rustix::process::umask(fs::Mode::empty());
+    for (index, step) in steps.iter().enumerate() {
+        match site.carry_out(step) {
+            Err(Errno::NOENT) if step.is_optional() => {}
+            result => result.at(Stage::Mount(index))?,
+        }
+    }
+    rustix::process::umask(umask);
+    site.enter().at(Stage::Root)?;
+    Ok(site.root)
+}
+
+/// Opens `path` without following any link in it, so that what is used is what was judged.
+fn open(from: BorrowedFd, path: &CStr, flags: OFlags) -> Result<OwnedFd> {
+    fs::openat2(
+        from,
+        path,
+        flags | OFlags::PATH | OFlags::CLOEXEC,
+        fs::Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )
+}
+
+/// An option with an empty value is a flag.
+fn new_filesystem(kind: &CStr, options: &[(&CStr, &CStr)]) -> Result<OwnedFd> {
+    let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for &(key, value) in options {
+        match value.is_empty() {
+            true => fsconfig_set_flag(&context, key)?,
+            false => fsconfig_set_string(&context, key, value)?,
+        }
+    }
+    fsconfig_create(&context)?;
+    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NOSUID)
+}
+
+impl Site<'_> {
+    fn carry_out(&self, step: &Step) -> Result<()> {
+        match step {
+            Step::Directory { path, mode } => fs::mkdirat(&self.root, &**path, (*mode).into()),
+            Step::Link { path, target } => fs::symlinkat(&**target, &self.root, &**path),
+            Step::File { path, mode, contents } if contents.is_empty() => {
+                fs::mknodat(&self.root, &**path, fs::FileType::RegularFile, (*mode).into(), 0)
+            }
+            Step::File { path, mode, contents } => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file = fs::openat(&self.root, &**path, flags, (*mode).into())?;
+                (rustix::io::write(file, contents)? == contents.len())
+                    .then_some(())
+                    .ok_or(Errno::NOSPC)
+            }
+            Step::Mount { source, target, mode, rights } => {
+                let mount = self.detached(source)?;
+                let attributes = match mode {
+                    Mode::Writable => MOUNT_ATTR_NODEV,
+                    Mode::ReadOnly => MOUNT_ATTR_NODEV | MOUNT_ATTR_RDONLY,
+                    Mode::Devices => MOUNT_ATTR_RDONLY,
+                };
+                restrict_mount(mount.as_fd(), attributes | MOUNT_ATTR_NOSUID, true)?;
+                let target = open(self.root.as_fd(), target, OFlags::NOFOLLOW)?;
+                let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH
+                    | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+                move_mount(&mount, c"", target, c"", flags)?;
+                self.ruleset.map_or(Ok(()), |ruleset| ruleset.allow(mount.as_fd(), *rights))
+            }
+        }
+    }
+
+    fn detached(&self, source: &Source) -> Result<OwnedFd> {
+        let copy = |from, path| {
+            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+            let flags = flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH;
+            open_tree(open(from, path, OFlags::empty())?, c"", flags)
+        };
+        match source {
+            Source::Host(path) => copy(CWD, path),
+            Source::Store(path) => copy(self.store.as_fd(), path),
+            Source::Overlay([lower, upper, work]) => new_filesystem(
+                c"overlay",
+                &[
+                    (c"lowerdir", lower),
+                    (c"upperdir", upper),
+                    (c"workdir", work),
+                    (c"userxattr", c""),
+                ],
+            ),
+            Source::Terminals => {
+                new_filesystem(c"devpts", &[(c"ptmxmode", c"666"), (c"max", c"256")])
+            }
+            Source::Processes => {
+                // Hides init, whose command line and memory are the caller's.
+                let proc = new_filesystem(c"proc", &[(c"hidepid", c"ptraceable")])?;
+                (self.before_read_only)(proc.as_fd())?;
+                Ok(proc)
+            }
+        }
+    }
+
+    fn enter(&self) -> Result<()> {
+        restrict_mount(self.root.as_fd(), MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV, false)?;
+        rustix::process::fchdir(&self.root)?;
+        rustix::process::pivot_root(c".", c".")?;
+        rustix::mount::unmount(c".", UnmountFlags::DETACH)
+    }
+}

@@ -1,0 +1,199 @@
+//! Noting what the walls are about to refuse. This only observes: it changes no answer.
+
+use super::Mediator;
+use super::caller::Caller;
+use super::decode::{FileCall, Place, is_writing};
+use crate::plan::filter::{Action, DENIED};
+use crate::policy::paths::{Kind, Resolved, Resolver};
+use crate::policy::{Access, Operation, Verdict};
+use crate::report::Denial;
+use crate::text::quoted;
+use rustix::fs::OFlags;
+use std::path::Path;
+
+/// Calls that runtimes try, and do without.
+const OPTIONAL_CALLS: [&str; 7] = [
+    "clone3",
+    "io_uring_setup",
+    "openat2",
+    "pidfd_open",
+    "memfd_create",
+    "listxattrat",
+    "getxattrat",
+];
+
+/// Files that libraries and shells try unasked, and do without.
+const OPTIONAL_FILES: [&str; 24] = [
+    "/sys/*",
+    "/proc/*",
+    "/run/systemd/*",
+    "*/nscd/socket",
+    "/dev/log",
+    "/dev/tty",
+    "/etc/ld.so.*",
+    "/etc/host.conf",
+    "/etc/gai.conf",
+    "/etc/locale.*",
+    "/etc/timezone",
+    "/etc/*_version",
+    "/etc/*-release",
+    "/etc/machine-id",
+    "/etc/python*",
+    "/etc/perl*",
+    "/etc/terminfo*",
+    "/etc/profile*",
+    "/etc/selinux/*",
+    "*/__pycache__*",
+    "*/.*rc",
+    "*/.*profile",
+    "*/.*history",
+    "*/.gitconfig",
+];
+
+/// What a call needs of one path.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    Sight,
+    Existing(Operation),
+    /// It is written if it is there, and made if not.
+    Any,
+    New,
+}
+
+impl Mediator {
+    pub(super) fn note_refused_call(&self, name: &str, number: u32) {
+        let filter = &self.enclosure.plan().filter;
+        let target = if name.is_empty() { number.to_string() } else { name.to_owned() };
+        let denied_by = self.policy.syscalls.deny.iter().find(|(denied, _)| denied == name);
+        let is_unlisted =
+            !matches!(filter.base.get(number as usize), Some(&(Action::Allow | DENIED)));
+        let verdict = match denied_by {
+            Some((_, origin)) => Verdict::denied(target, origin, None),
+            None => Verdict::denied(
+                target,
+                "default",
+                (is_unlisted && !name.is_empty()).then(|| format!("--allow-syscall {name}")),
+            ),
+        };
+        let probe = denied_by.is_none() && (name.is_empty() || OPTIONAL_CALLS.contains(&name));
+        self.journal.deny(Denial { probe, ..Denial::new(Operation::Syscall, verdict) });
+    }
+
+    pub(super) fn note_refused_paths(&self, caller: &Caller, call: &FileCall) {
+        let (written, note) = (Need::Existing(Operation::Write), |place, need| {
+            self.note_if_refused(caller, place, need)
+        });
+        match *call {
+            FileCall::Look(at) => note(at, Need::Sight),
+            FileCall::Exec(at) => note(at, Need::Existing(Operation::Exec)),
+            FileCall::Open { at, flags, .. } if flags.contains(OFlags::PATH) => {
+                note(at, Need::Sight)
+            }
+            FileCall::Open { at, flags, .. } if flags.contains(OFlags::CREATE) => {
+                note(at, Need::Any)
+            }
+            FileCall::Open { at, flags, .. } if is_writing(flags) => note(at, written),
+            FileCall::Open { at, .. } => note(at, Need::Existing(Operation::Read)),
+            FileCall::MakeDirectory { at, .. }
+            | FileCall::MakeNode { at, .. }
+            | FileCall::MakeLink { at, .. } => note(at, Need::New),
+            FileCall::Remove { at, .. }
+            | FileCall::Truncate { at, .. }
+            | FileCall::Change { at, .. } => note(at, written),
+            FileCall::Rename { from, to, .. } | FileCall::HardLink { from, to } => {
+                note(to, Need::Any).or(note(from, written))
+            }
+        };
+    }
+
+    fn note_if_refused(&self, caller: &Caller, place: Place, need: Need) -> Option<()> {
+        let policy = &self.policy;
+        let path = caller.absolute(place).ok()?;
+        let operation = match need {
+            Need::Sight => Operation::Read,
+            Need::Existing(operation) => operation,
+            Need::Any | Need::New => Operation::Write,
+        };
+        let mut resolver = Resolver::default();
+        let at = if place.follow { resolver.resolve(&path) } else { resolver.resolve_name(&path) }
+            .ok()?;
+        let is_listed = operation != Operation::Exec || policy.exec.allow.is_none();
+        if is_listed && policy.first_hidden_step(&at).is_none() && policy.permits(operation, &at) {
+            return None;
+        }
+        // What would fail on the host too is no denial.
+        let could_be_made = at.path.parent().is_some_and(Path::is_dir);
+        let would_succeed = match need {
+            Need::Sight | Need::Existing(_) => at.node.is_some(),
+            Need::Any => could_be_made,
+            Need::New => could_be_made && at.node.is_none(),
+        };
+        (would_succeed && !self.has_its_own(caller, &path, &at, need)).then_some(())?;
+        let verdict =
+            Some(policy.judge(operation, &path, &at)).filter(|verdict| !verdict.allowed)?;
+        let is_listing = operation == Operation::Read
+            && at.node.is_some_and(|node| node.kind == Kind::Directory);
+        self.note_denial(
+            operation,
+            verdict,
+            &path,
+            need == Need::Sight || is_listing && policy.files.below(&at.path).next().is_some(),
+        );
+        Some(())
+    }
+
+    /// Whether the call finds something of the sandbox's own in place of the host's file.
+    fn has_its_own(&self, caller: &Caller, path: &Path, at: &Resolved, need: Need) -> bool {
+        let in_scratch = self.policy.files.access(&at.path) == Some(Access::Scratch);
+        if !self.enclosure.host().has_namespaces() {
+            let is_private =
+                self.enclosure.scratch_directory().is_some_and(|dir| at.path.starts_with(dir));
+            return need == Need::Sight
+                || is_private
+                || in_scratch && at.path.starts_with("/dev/shm");
+        }
+        let is_there = || caller.open_path(libc::AT_FDCWD, path, false).is_ok();
+        in_scratch && need == Need::Any || (in_scratch || need == Need::Sight) && is_there()
+    }
+
+    pub(super) fn note_refused_socket(&self, path: &Path) {
+        let Ok(at) = Resolver::default().resolve(path) else { return };
+        if at.node.is_some_and(|node| node.kind == Kind::Socket) {
+            self.note_denial(
+                Operation::Connect,
+                self.policy.judge(Operation::Connect, path, &at),
+                path,
+                false,
+            );
+        }
+    }
+
+    fn note_denial(&self, operation: Operation, verdict: Verdict, path: &Path, only_looks: bool) {
+        static OPTIONAL: std::sync::LazyLock<Vec<glob::Pattern>> = std::sync::LazyLock::new(|| {
+            OPTIONAL_FILES.iter().filter_map(|it| glob::Pattern::new(it).ok()).collect()
+        });
+        let is_argument = self.setup.arguments.iter().any(|it| self.policy.cwd.join(it) == path);
+        let probe = !is_argument && (only_looks || OPTIONAL.iter().any(|it| it.matches_path(path)));
+        self.journal.deny(Denial { probe, ..Denial::new(operation, verdict) });
+    }
+
+    /// overlayfs cannot rename a directory that is in the real tree, and says only EXDEV.
+    pub(super) fn note_staged_rename(&self, caller: &Caller, call: &FileCall) {
+        let FileCall::Rename { from, .. } = *call else { return };
+        let Some(at) = caller
+            .absolute(from)
+            .ok()
+            .and_then(|path| Resolver::default().resolve_name(&path).ok())
+        else {
+            return;
+        };
+        if at.node.is_some_and(|node| node.kind == Kind::Directory)
+            && self.policy.files.is_writable(&at.path)
+        {
+            self.journal.note(format!(
+                "a staged run cannot rename the existing directory {} in one step (EXDEV); mv and other tools that fall back to copying can",
+                quoted(&at.path)
+            ));
+        }
+    }
+}

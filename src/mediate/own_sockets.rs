@@ -1,0 +1,144 @@
+//! Telling the sandbox's own listening sockets from the host's.
+
+use super::caller::Caller;
+use crate::linux::Enclosure;
+use crate::linux::meter::proc_file;
+use rustix::fs::{AtFlags, StatxFlags};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType};
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::OwnedFd;
+
+const MAX_REMEMBERED: usize = 1 << 18;
+
+/// From linux/sock_diag.h and linux/unix_diag.h.
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const SHOW_NAME_AND_FILE: u32 = 3;
+const NAME: u16 = 0;
+const FILE: u16 = 1;
+const LISTENING: u32 = 1 << 10;
+
+/// The inode numbers of the sockets that the sandbox has bound or listened on.
+#[derive(Default)]
+pub struct OwnSockets(HashSet<u64>);
+
+impl OwnSockets {
+    pub fn remember(&mut self, caller: &Caller, fd: i32) {
+        let stat = rustix::fs::stat(caller.proc(format_args!("fd/{fd}")))
+            .or_else(|_| rustix::fs::fstat(caller.borrow(fd)?));
+        // A file's inode number could be made to equal that of a socket of the host's.
+        let socket = stat.ok().filter(|stat| Some(stat.st_dev) == socket_device());
+        if self.0.len() < MAX_REMEMBERED {
+            self.0.extend(socket.map(|stat| stat.st_ino));
+        }
+    }
+
+    /// Whether only the sandbox listens on TCP `port`, or nothing if nobody does.
+    pub fn owns_port(&self, port: u16) -> Option<bool> {
+        let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
+            .into_iter()
+            .filter_map(|table| File::open(table).ok());
+        let rows = tables.flat_map(|table| {
+            let rows = BufReader::new(table).lines().skip(1).map_while(Result::ok);
+            // Listeners are listed first.
+            rows.map(|row| row.split_whitespace().map(String::from).collect::<Vec<_>>())
+                .take_while(|row| row.len() > 9 && row[3] == "0A")
+        });
+        let suffix = format!(":{port:04X}");
+        let listeners = rows.filter(|row| row[1].ends_with(&suffix));
+        listeners
+            .map(|row| row[9].parse().is_ok_and(|inode| self.0.contains(&inode)))
+            .reduce(|a, b| a && b)
+    }
+
+    /// Whether the sandbox listens on the abstract `name`, which starts with its NUL.
+    pub fn owns_name(&self, enclosure: &Enclosure, name: &[u8]) -> bool {
+        self.listeners_with(enclosure, NAME, name).is_ok_and(|owned| owned)
+    }
+
+    /// Whether the sandbox listens on the socket file `file`.
+    pub fn owns_file(&self, enclosure: &Enclosure, caller: &Caller, file: &OwnedFd) -> bool {
+        // The kernel names the file by its filesystem's device, which on btrfs is not what stat says.
+        let identity = || {
+            let stat = rustix::fs::statx(
+                file,
+                "",
+                AtFlags::EMPTY_PATH,
+                StatxFlags::INO | StatxFlags::MNT_ID,
+            )
+            .ok()?;
+            let mounts = proc_file(caller.call.thread, "mountinfo");
+            let row = mounts
+                .lines()
+                .find_map(|row| row.strip_prefix(&format!("{} ", stat.stx_mnt_id)))?;
+            let (major, minor) = row.split(' ').nth(1)?.split_once(':')?;
+            let device = major.parse::<u32>().ok()? << 20 | minor.parse::<u32>().ok()?;
+            Some([(stat.stx_ino as u32).to_ne_bytes(), device.to_ne_bytes()].concat())
+        };
+        identity().is_some_and(|identity| {
+            self.listeners_with(enclosure, FILE, &identity).is_ok_and(|owned| owned)
+        })
+    }
+
+    /// Whether some unix listener has this attribute, and all that have it are the sandbox's.
+    fn listeners_with(
+        &self,
+        enclosure: &Enclosure,
+        attribute: u16,
+        value: &[u8],
+    ) -> io::Result<bool> {
+        let netlink = enclosure.socket(
+            AddressFamily::NETLINK,
+            SocketType::DGRAM,
+            libc::NETLINK_SOCK_DIAG as u32,
+        )?;
+        let kind = u32::from(SOCK_DIAG_BY_FAMILY)
+            | ((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u32) << 16;
+        let request =
+            [40, kind, 0, 0, libc::AF_UNIX as u32, LISTENING, 0, SHOW_NAME_AND_FILE, 0, 0];
+        rustix::net::send(
+            &netlink,
+            request.map(u32::to_le_bytes).as_flattened(),
+            SendFlags::empty(),
+        )?;
+        let (mut buffer, mut owned) = (vec![0; 32 << 10], None);
+        loop {
+            let (length, _) = rustix::net::recv(&netlink, &mut buffer[..], RecvFlags::empty())?;
+            for (kind, message) in records::<4>(&buffer[..length]) {
+                if kind != SOCK_DIAG_BY_FAMILY {
+                    return Ok(i32::from(kind) == libc::NLMSG_DONE && owned == Some(true));
+                }
+                if let (Some(&[a, b, c, d]), Some(attributes)) =
+                    (message.get(20..24), message.get(32..))
+                    && records::<2>(attributes)
+                        .any(|(kind, it)| kind == attribute && &it[4..] == value)
+                {
+                    owned = Some(
+                        owned != Some(false)
+                            && self.0.contains(&u32::from_le_bytes([a, b, c, d]).into()),
+                    );
+                }
+            }
+        }
+    }
+}
+
+fn socket_device() -> Option<u64> {
+    static DEVICE: std::sync::OnceLock<Option<u64>> = std::sync::OnceLock::new();
+    *DEVICE.get_or_init(|| {
+        Some(rustix::fs::fstat(std::os::unix::net::UnixDatagram::unbound().ok()?).ok()?.st_dev)
+    })
+}
+
+/// Netlink's records: a length of `WIDTH` bytes, a type of two, and padding to four.
+fn records<const WIDTH: usize>(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let length =
+            bytes.get(..WIDTH)?.iter().rfold(0, |length, &byte| length << 8 | usize::from(byte));
+        let record = bytes.get(..length)?;
+        let kind = u16::from_le_bytes(*record.get(WIDTH..)?.first_chunk()?);
+        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((kind, record))
+    })
+}

@@ -1,0 +1,162 @@
+//! Moving the bytes of one connection in both directions.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+const BUFFER: usize = 16 << 10;
+
+pub fn thread() -> std::thread::Builder {
+    std::thread::Builder::new().stack_size(256 << 10)
+}
+
+/// The usual soft limit of 1024 would hold only 500 connections.
+pub fn make_room_for_descriptors() {
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(10_240);
+    if limit.current.is_some_and(|current| current < wanted) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
+    }
+}
+
+pub struct Link {
+    pub inside: TcpStream,
+    /// What it is connected to, once it is.
+    outside: OnceLock<(String, TcpStream)>,
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+    is_done_sending: AtomicBool,
+}
+
+impl Link {
+    pub fn new(inside: TcpStream) -> Self {
+        let (outside, sent, received, is_done_sending) = Default::default();
+        Self { inside, outside, sent, received, is_done_sending }
+    }
+
+    pub fn connect(&self, target: String, outside: TcpStream) {
+        let _ = self.outside.set((target, outside));
+    }
+
+    pub fn target(&self) -> Option<&str> {
+        self.outside.get().map(|(target, _)| &**target)
+    }
+
+    fn ends(&self) -> impl Iterator<Item = &TcpStream> {
+        [&self.inside].into_iter().chain(self.outside.get().map(|(_, outside)| outside))
+    }
+
+    /// Relays until both sides are done. `opening` gives the first bytes to send, or refuses; the
+    /// other direction does not wait for it, so a server can speak first.
+    pub fn relay(&self, opening: impl FnOnce() -> Option<Vec<u8>>) -> Option<()> {
+        let (_, outside) = self.outside.get()?;
+        self.ends().try_for_each(|end| end.set_nodelay(true)).ok()?;
+        std::thread::scope(|scope| {
+            let receive = || self.pump(outside, &self.inside, &self.received);
+            thread().spawn_scoped(scope, receive).ok()?;
+            match opening().filter(|first| { outside }.write_all(first).is_ok()) {
+                Some(first) => {
+                    self.sent.fetch_add(first.len() as u64, Relaxed);
+                    self.pump(&self.inside, outside, &self.sent);
+                }
+                None => self.abort(),
+            }
+            self.is_done_sending.store(true, Relaxed);
+            Some(())
+        })
+    }
+
+    fn pump(&self, from: &TcpStream, to: &TcpStream, count: &AtomicU64) {
+        match copy(from, to, count) {
+            Ok(()) => _ = to.shutdown(Shutdown::Write),
+            // `to` takes no more, but what it has already sent is still on its way to `from`.
+            Err(Broken::Writing) => _ = from.shutdown(Shutdown::Read),
+            Err(Broken::Reading) => self.abort(),
+        }
+    }
+
+    pub fn has_undelivered_data(&self) -> bool {
+        let is_waiting = || rustix::io::ioctl_fionread(&self.inside).is_ok_and(|bytes| bytes > 0);
+        !self.is_done_sending.load(Relaxed) && (self.outside.get().is_some() || is_waiting())
+    }
+
+    pub fn shut_down(&self) {
+        self.ends().for_each(|end| _ = end.shutdown(Shutdown::Both));
+    }
+
+    /// Resets the connection, so that neither side takes the failure for a clean end.
+    pub fn abort(&self) {
+        self.is_done_sending.store(true, Relaxed);
+        for end in self.ends() {
+            #[cfg(target_os = "linux")]
+            let _ = rustix::net::connect_unspec(end);
+            let _ = rustix::net::sockopt::set_socket_linger(end, Some(Duration::ZERO));
+            let _ = end.shutdown(Shutdown::Read);
+        }
+    }
+}
+
+enum Broken {
+    Reading,
+    Writing,
+}
+
+fn copy(from: &TcpStream, mut to: &TcpStream, count: &AtomicU64) -> Result<(), Broken> {
+    let mut buffer = Vec::with_capacity(BUFFER);
+    loop {
+        buffer.clear();
+        let read = || rustix::io::read(from, rustix::buffer::spare_capacity(&mut buffer));
+        let length = rustix::io::retry_on_intr(read).map_err(|_| Broken::Reading)?;
+        if length == 0 {
+            return Ok(());
+        }
+        count.fetch_add(length as u64, Relaxed);
+        to.write_all(&buffer).map_err(|_| Broken::Writing)?;
+        // A full buffer marks a bulk transfer, which is worth two more descriptors.
+        #[cfg(target_os = "linux")]
+        if length == BUFFER
+            && let Ok(pipe) = io::pipe()
+        {
+            return splice(from, to, count, pipe);
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn splice(
+    from: &TcpStream,
+    to: &TcpStream,
+    count: &AtomicU64,
+    (output, input): (io::PipeReader, io::PipeWriter),
+) -> Result<(), Broken> {
+    use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
+    const CHUNK: usize = 1 << 20;
+    let _ = fcntl_setpipe_size(&input, CHUNK);
+    loop {
+        let fill = || splice(from, None, &input, None, CHUNK, SpliceFlags::MOVE);
+        let mut left = rustix::io::retry_on_intr(fill).map_err(|_| Broken::Reading)?;
+        if left == 0 {
+            return Ok(());
+        }
+        count.fetch_add(left as u64, Relaxed);
+        while left > 0 {
+            let drain = || splice(&output, None, to, None, left, SpliceFlags::MOVE);
+            left -= rustix::io::retry_on_intr(drain).map_err(|_| Broken::Writing)?;
+        }
+    }
+}
+
+/// Adds to `buffer` what `stream` has next. False at its end, on failure, or past `most` bytes.
+pub fn read_more(mut stream: &TcpStream, buffer: &mut Vec<u8>, most: usize) -> bool {
+    let mut chunk = [0; 4096];
+    match stream.read(&mut chunk) {
+        Ok(length) => {
+            buffer.extend(&chunk[..length]);
+            length > 0 && buffer.len() <= most
+        }
+        Err(error) => error.kind() == io::ErrorKind::Interrupted,
+    }
+}

@@ -1,0 +1,326 @@
+//! The sandbox's root filesystem, as a list of steps.
+//!
+//! One tmpfs is both the root and all scratch space. Its `proc` directory is the *store*: scratch
+//! directories and masks are made there and mounted into place, and the last mount, the real
+//! `/proc`, hides it.
+
+use super::rights::{self, Rights};
+use super::{Setup, c_path};
+use crate::policy::{Access, GENERATED_FILES, Policy, Rule};
+use crate::profile::Guarantee;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ffi::{CStr, CString};
+use std::path::{Path, PathBuf};
+
+/// Where the new root is mounted while it is built: a place that no grant can need.
+pub const BUILD_SITE: &CStr = c"/proc";
+pub const HOSTNAME: &str = "stockade";
+/// Holds a link to a pinned script's descriptor, so that the script keeps its name.
+pub const PINNED_SCRIPTS: &str = "/dev/pinned";
+/// High, so that a script's own redirections do not close it.
+pub const PINNED_DESCRIPTOR: i32 = 63;
+
+/// Files of `/proc` that only root can read.
+const ROOT_ONLY: [&str; 7] = [
+    "kpagecount",
+    "kpageflags",
+    "kpagecgroup",
+    "pagetypeinfo",
+    "slabinfo",
+    "timer_list",
+    "vmallocinfo",
+];
+
+/// Paths are relative to the new root.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Step {
+    Directory { path: CString, mode: u32 },
+    File { path: CString, mode: u32, contents: Vec<u8> },
+    Link { path: CString, target: CString },
+    Mount { source: Source, target: CString, mode: Mode, rights: Rights },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Source {
+    Host(CString),
+    /// Relative to the store.
+    Store(CString),
+    /// The paths of the lower, upper and work directories.
+    Overlay([CString; 3]),
+    Terminals,
+    Processes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Writable,
+    ReadOnly,
+    /// Read-only, with device nodes that work.
+    Devices,
+}
+
+/// What a directory of the new root is made of.
+enum Area {
+    Host(Access),
+    /// A directory of the tmpfs, at this path relative to the new root.
+    Own(PathBuf, Access),
+}
+
+struct Builder<'a> {
+    policy: &'a Policy,
+    setup: &'a Setup,
+    steps: Vec<Step>,
+    areas: BTreeMap<&'a Path, Area>,
+    made: HashSet<PathBuf>,
+    stored: usize,
+}
+
+fn inside(path: &Path) -> &Path {
+    path.strip_prefix("/").unwrap_or(path)
+}
+
+pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step> {
+    let areas = [(Path::new("/"), Area::Own(PathBuf::new(), Access::Empty))].into();
+    let mut root =
+        Builder { policy, setup, steps: Vec::new(), areas, made: HashSet::new(), stored: 0 };
+    root.steps.push(Step::File { path: c"proc/mask".into(), mode: 0, contents: Vec::new() });
+    for (path, rule) in policy.files.rules.iter().filter(|(path, _)| path.parent().is_some()) {
+        root.add_rule(path, rule);
+    }
+    root.add_terminals();
+    for (path, target) in &policy.files.links {
+        root.add_link(path, target);
+    }
+    if let Some(name) = &setup.pinned_script {
+        let descriptor = format!("/proc/self/fd/{PINNED_DESCRIPTOR}");
+        root.add_link(&Path::new(PINNED_SCRIPTS).join(name), descriptor.as_ref());
+    }
+    if !policy.waives(Guarantee::Network) {
+        let resolver = format!("nameserver {}\n", super::GATEWAY);
+        let hosts = format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n");
+        let sources = "passwd: files\ngroup: files\nhosts: files dns\n".to_owned();
+        for (path, contents) in GENERATED_FILES.into_iter().zip([hosts, resolver, sources]) {
+            root.add_file(path.as_ref(), contents.into());
+        }
+    }
+    for (path, contents) in &setup.replaced_files {
+        root.add_file(path, contents.clone());
+    }
+    root.mount(Source::Processes, "proc".as_ref(), Mode::ReadOnly, Rights::LIST | Rights::READ);
+    for name in ROOT_ONLY.iter().filter(|_| is_root) {
+        root.mount(
+            Source::Store(c"mask".into()),
+            &Path::new("proc").join(name),
+            Mode::ReadOnly,
+            Rights::empty(),
+        );
+    }
+    root.steps
+}
+
+impl<'a> Builder<'a> {
+    fn area_of(&self, path: &Path) -> (&'a Path, &Area) {
+        let found = path.ancestors().find_map(|above| self.areas.get_key_value(above));
+        found.map(|(at, area)| (*at, area)).expect("the root is an area")
+    }
+
+    /// Where to make `path`, with its parents made, unless it is the host's and so already there.
+    fn prepare(&mut self, path: &Path) -> Option<PathBuf> {
+        let (at, Area::Own(backing, access)) = self.area_of(path) else { return None };
+        let (mut made, mode) =
+            (backing.clone(), if *access == Access::Deny { 0o111 } else { 0o755 });
+        let below = path.strip_prefix(at).ok()?;
+        for name in below.parent()? {
+            made.push(name);
+            if self.made.insert(made.clone()) {
+                self.steps.push(Step::Directory { path: c_path(&made), mode });
+            }
+        }
+        made.push(below.file_name()?);
+        self.made.insert(made.clone()).then_some(made)
+    }
+
+    fn mount(&mut self, source: Source, target: &Path, mode: Mode, rights: Rights) {
+        self.steps.push(Step::Mount { source, target: c_path(inside(target)), mode, rights });
+    }
+
+    /// A new name in the store, as a mount's source and relative to the new root.
+    fn store(&mut self) -> (Source, PathBuf) {
+        self.stored += 1;
+        let name = self.stored.to_string();
+        (Source::Store(c_path(&name)), Path::new("proc").join(name))
+    }
+
+    fn store_directory(&mut self, mode: u32) -> (Source, PathBuf) {
+        let (source, path) = self.store();
+        self.steps.push(Step::Directory { path: c_path(&path), mode });
+        (source, path)
+    }
+
+    fn add_mount_point(&mut self, path: &Path, is_directory: bool) {
+        if let Some(path) = self.prepare(path).map(c_path) {
+            let file = |path| Step::File { path, mode: 0, contents: Vec::new() };
+            self.steps.push(if is_directory {
+                Step::Directory { path, mode: 0o755 }
+            } else {
+                file(path)
+            });
+        }
+    }
+
+    fn add_rule(&mut self, path: &'a Path, rule: &Rule) {
+        let (Area::Host(above) | Area::Own(_, above)) = *self.area_of(path).1;
+        let is_read_only = |access| matches!(access, Access::Read | Access::Protect);
+        match rule.access {
+            Access::Deny if !above.shows_host() => return,
+            access if access == above && access.shows_host() => return,
+            access if is_read_only(access) && is_read_only(above) => return,
+            _ => self.add_mount_point(path, rule.is_directory()),
+        }
+        let rights = rights::of(rule.access, self.policy);
+        let own = |root: &mut Self, permissions, mode| {
+            let (source, backing) = root.store_directory(permissions);
+            root.areas.insert(path, Area::Own(backing, rule.access));
+            (source, mode)
+        };
+        let (source, mode) = match rule.access {
+            Access::Empty if above == Access::Empty => return,
+            Access::Empty => own(self, 0o755, Mode::ReadOnly),
+            Access::Scratch => own(self, 0o1777, Mode::Writable),
+            Access::Deny if rule.is_directory() => {
+                let has_way_through =
+                    self.policy.files.below(path).any(|it| it.1.access != Access::Deny);
+                own(self, if has_way_through { 0o111 } else { 0 }, Mode::ReadOnly)
+            }
+            Access::Deny => (Source::Store(c"mask".into()), Mode::ReadOnly),
+            Access::Write => (self.writable(path), Mode::Writable),
+            Access::Device => (Source::Host(c_path(path)), Mode::Devices),
+            Access::Read | Access::Protect | Access::Socket => {
+                (Source::Host(c_path(path)), Mode::ReadOnly)
+            }
+        };
+        self.mount(source, path, mode, rights);
+        if rule.access.shows_host() {
+            self.areas.insert(path, Area::Host(rule.access));
+        }
+        if rule.access == Access::Write {
+            self.fix_names(path);
+        }
+    }
+
+    /// The host's directory, or a copy-on-write view of it.
+    fn writable(&mut self, path: &Path) -> Source {
+        let Some(layer) = self.setup.layers.get(path) else { return Source::Host(c_path(path)) };
+        let (lower, upper) = (self.store_directory(0o700).1, self.store_directory(0o700).1);
+        // Mounted under short names, so that no path of the user's is spliced into an option.
+        self.mount(Source::Host(c_path(path)), &lower, Mode::ReadOnly, Rights::empty());
+        match &layer.directory {
+            Some(kept) => {
+                self.mount(Source::Host(c_path(kept)), &upper, Mode::Writable, Rights::empty())
+            }
+            None => {
+                self.steps.extend(["upper", "work"].map(|name| Step::Directory {
+                    path: c_path(upper.join(name)),
+                    mode: layer.mode,
+                }))
+            }
+        }
+        let site = Path::new(BUILD_SITE.to_str().unwrap_or_default());
+        Source::Overlay(
+            [lower, upper.join("upper"), upper.join("work")].map(|it| c_path(site.join(it))),
+        )
+    }
+
+    /// Keeps the directories and links that lead to narrower rules in `grant` from being renamed.
+    ///
+    /// A name that is a mount point anywhere in the namespace cannot be renamed or removed. Making
+    /// it one in a hidden second view leaves the visible one whole, so renames across it still work.
+    fn fix_names(&mut self, grant: &Path) {
+        let files = &self.policy.files;
+        let links = files.fixed_links.iter().filter(|link| link.starts_with(grant));
+        let narrower = files.below(grant).filter(|(_, rule)| rule.access != Access::Write);
+        let is_in_grant = |path: &&Path| {
+            *path != grant
+                && path
+                    .ancestors()
+                    .take_while(|it| it.starts_with(grant))
+                    .all(|it| files.is_writable(it))
+        };
+        let parents =
+            narrower.map(|it| it.0).chain(links.clone()).flat_map(|it| it.ancestors().skip(1));
+        let parents: BTreeSet<&Path> =
+            parents.filter(|it| it.starts_with(grant)).filter(is_in_grant).collect();
+        let links: Vec<&Path> = links.map(PathBuf::as_path).filter(is_in_grant).collect();
+        if parents.is_empty() && links.is_empty() {
+            return;
+        }
+        let ((cover, _), (_, view)) = (self.store_directory(0), self.store_directory(0));
+        let built = Source::Store(c_path(Path::new("..").join(inside(grant))));
+        self.mount(built, &view, Mode::ReadOnly, Rights::empty());
+        let links = links.into_iter().map(|link| (link, Source::Store(c"mask".into())));
+        // Children first: a covered directory cannot be entered.
+        for (path, cover) in links.chain(parents.into_iter().rev().map(|dir| (dir, cover.clone())))
+        {
+            let target = view.join(path.strip_prefix(grant).unwrap_or(path));
+            self.mount(cover, &target, Mode::ReadOnly, Rights::empty());
+        }
+    }
+
+    fn add_terminals(&mut self) {
+        let terminals = Path::new("/dev/pts");
+        self.add_mount_point(terminals, true);
+        self.mount(
+            Source::Terminals,
+            terminals,
+            Mode::Devices,
+            rights::of(Access::Device, self.policy),
+        );
+        for (name, target) in [
+            ("/dev/ptmx", "pts/ptmx"),
+            ("/dev/fd", "/proc/self/fd"),
+            ("/dev/stdin", "/proc/self/fd/0"),
+            ("/dev/stdout", "/proc/self/fd/1"),
+            ("/dev/stderr", "/proc/self/fd/2"),
+        ] {
+            self.add_link(name.as_ref(), target.as_ref());
+        }
+    }
+
+    fn add_link(&mut self, path: &Path, target: &Path) {
+        let is_generated = !self.policy.waives(Guarantee::Network)
+            && GENERATED_FILES.iter().any(|it| path == Path::new(it));
+        if !is_generated && let Some(path) = self.prepare(path) {
+            self.steps.push(Step::Link { path: c_path(path), target: c_path(target) });
+        }
+    }
+
+    fn add_file(&mut self, path: &Path, contents: Vec<u8>) {
+        if let Some(path) = self.prepare(path) {
+            return self.steps.push(Step::File { path: c_path(path), mode: 0o644, contents });
+        }
+        let (source, stored) = self.store();
+        self.steps.push(Step::File { path: c_path(stored), mode: 0o644, contents });
+        self.mount(source, path, Mode::ReadOnly, Rights::empty());
+    }
+}
+
+impl Step {
+    /// The path in the sandbox that this step is about.
+    pub fn path(&self) -> &CStr {
+        match self {
+            Self::Directory { path, .. } | Self::File { path, .. } | Self::Link { path, .. } => {
+                path
+            }
+            Self::Mount { source: Source::Host(path), .. } => path,
+            Self::Mount { target, .. } => target,
+        }
+    }
+
+    /// Whether the step only covers a file that this host may not have.
+    pub fn is_optional(&self) -> bool {
+        let Self::Mount { target, source: Source::Store(_), .. } = self else { return false };
+        let target = target.to_str().unwrap_or_default();
+        GENERATED_FILES.iter().any(|it| it[1..] == *target)
+            || target.strip_prefix("proc/").is_some_and(|name| ROOT_ONLY.contains(&name))
+    }
+}

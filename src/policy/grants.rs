@@ -1,0 +1,307 @@
+//! Turning the paths that profiles name into rules on real paths.
+
+use super::Caller;
+use super::files::{Access, Files, Rule};
+use super::globs::{Globber, could_be_opened_up};
+use super::paths::{Kind, Resolved, Resolver, is_glob};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::profile::{Layer, Origin};
+use crate::text::quoted;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+struct Wanted {
+    at: Resolved,
+    access: Access,
+    origin: Origin,
+    optional: bool,
+}
+
+impl Wanted {
+    fn refusal(&self, cause: &str) -> Error {
+        ErrorKind::Policy.because(format!("{}: {} {cause}", self.origin, quoted(&self.at.path)))
+    }
+
+    fn rule(&self) -> Rule {
+        Rule { access: self.access, origin: self.origin.clone(), node: self.at.node }
+    }
+
+    /// What is wrong with granting this kind of file in this way.
+    fn misfit(&self) -> Option<&'static str> {
+        use {Access::*, Kind::Directory};
+        match (self.access, self.at.node.map(|node| node.kind)) {
+            _ if self.at.path.starts_with("/proc") => Some("is in /proc, which is the run's own"),
+            (Deny | Protect, _) | (Scratch, None | Some(Directory)) => None,
+            (Scratch, _) => Some("is not a directory"),
+            (_, None) => Some("does not exist; create it, or list it in [filesystem.optional]"),
+            (Device, Some(Kind::Device | Directory)) | (Socket, Some(Kind::Socket)) => None,
+            (Device, _) => Some("is not a device"),
+            (Socket, _) => Some("is not a unix socket"),
+            (_, Some(Kind::Device)) => Some("is a device; grant it with --device or `devices`"),
+            (_, Some(Kind::Socket)) => {
+                Some("is a socket; grant it with --socket-path or `sockets`")
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Collects what is asked for, then settles it into [`Files`].
+pub struct Grants<'a> {
+    caller: &'a Caller,
+    cwd: &'a Path,
+    resolver: Resolver,
+    globber: Globber,
+    wanted: Vec<Wanted>,
+    /// Trees where a run, this one or an earlier one, may have planted a link.
+    untrusted: HashSet<PathBuf>,
+    /// Paths that no rule may leave more open than this.
+    reserved: Vec<Wanted>,
+}
+
+impl<'a> Grants<'a> {
+    pub fn new(caller: &'a Caller, cwd: &'a Path) -> Self {
+        let workspaces = [cwd, &caller.cwd].into_iter().filter(|dir| caller.can_be_workspace(dir));
+        Self {
+            caller,
+            cwd,
+            resolver: Resolver::default(),
+            globber: Globber::default(),
+            wanted: Vec::new(),
+            untrusted: workspaces.map(Path::to_owned).collect(),
+            reserved: Vec::new(),
+        }
+    }
+
+    pub fn is_untrusted(&self, path: &Path) -> bool {
+        path.ancestors().any(|dir| self.untrusted.contains(dir))
+    }
+
+    pub fn add_layer(&mut self, layer: &Layer) -> Result<()> {
+        let listed = &layer.profile.filesystem;
+        let optional = &listed.optional;
+        for (key, access, entries) in [
+            ("filesystem.read", Access::Read, &listed.read),
+            ("filesystem.write", Access::Write, &listed.write),
+            ("filesystem.protect", Access::Protect, &listed.protect),
+            ("filesystem.deny", Access::Deny, &listed.deny),
+            ("filesystem.scratch", Access::Scratch, &listed.scratch),
+            ("filesystem.devices", Access::Device, &listed.devices),
+            ("filesystem.sockets", Access::Socket, &listed.sockets),
+            ("filesystem.optional.read", Access::Read, &optional.read),
+            ("filesystem.optional.write", Access::Write, &optional.write),
+            ("filesystem.optional.scratch", Access::Scratch, &optional.scratch),
+            ("filesystem.optional.devices", Access::Device, &optional.devices),
+            ("filesystem.optional.sockets", Access::Socket, &optional.sockets),
+        ] {
+            let optional = key.starts_with("filesystem.optional");
+            for (index, entry) in entries.iter().enumerate() {
+                let origin = layer.origin(key, index, entry);
+                for path in self.expand(entry, access, optional, &origin)? {
+                    self.add(&path, access, origin.clone(), optional)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The absolute paths that one entry of a list stands for.
+    fn expand(
+        &mut self,
+        entry: &Path,
+        access: Access,
+        optional: bool,
+        origin: &Origin,
+    ) -> Result<Vec<PathBuf>> {
+        let text = entry.as_os_str().as_bytes();
+        if text.is_empty() || text.trim_ascii() != text {
+            let cause = "the path is empty, or has a space before or after it";
+            return Err(ErrorKind::Policy.because(format!("{origin}: {cause}")));
+        }
+        let restricts = matches!(access, Access::Deny | Access::Protect);
+        let (base, rest) = match text.strip_prefix(b"$").filter(|_| optional || restricts) {
+            Some(named) => {
+                let name = named.split(|&byte| byte == b'/').next().unwrap_or_default();
+                let rest =
+                    Path::new(OsStr::from_bytes(named)).strip_prefix(OsStr::from_bytes(name));
+                let value = self.caller.env.get(OsStr::from_bytes(name)).map(Path::new);
+                // A variable must not open the whole home, nor narrow a venv in the workspace.
+                let fits = |dir: &&Path| {
+                    let real = dir.canonicalize().unwrap_or_default();
+                    restricts || self.caller.can_be_workspace(&real) && !real.starts_with(self.cwd)
+                };
+                match value.filter(|dir| dir.is_absolute()).filter(fits) {
+                    Some(dir) => (dir, rest.unwrap_or(Path::new(""))),
+                    None => return Ok(Vec::new()),
+                }
+            }
+            None => self.caller.split(entry, self.cwd),
+        };
+        if (optional || restricts) && is_glob(rest.as_os_str()) {
+            return self.globber.expand(base, rest).or_refuse(ErrorKind::Policy, origin);
+        }
+        Ok(vec![base.join(rest)])
+    }
+
+    /// Asks for `access` to the absolute `path`.
+    pub fn add(
+        &mut self,
+        path: &Path,
+        access: Access,
+        origin: Origin,
+        optional: bool,
+    ) -> Result<()> {
+        let restricts = matches!(access, Access::Deny | Access::Protect);
+        let at = match self.resolver.resolve(path) {
+            Ok(at) => at,
+            Err(_) if optional || restricts && !could_be_opened_up(path) => return Ok(()),
+            Err(error) if restricts && error.raw_os_error() == Some(libc::ELOOP) => return Ok(()),
+            Err(error) => return Err(error).or_refuse(ErrorKind::Policy, origin),
+        };
+        let wanted = Wanted { at, access, origin, optional };
+        match wanted.misfit() {
+            Some(_) if optional => return Ok(()),
+            Some(cause) => return Err(wanted.refusal(cause)),
+            None if access == Access::Write => _ = self.untrusted.insert(wanted.at.path.clone()),
+            None => {}
+        }
+        self.wanted.push(wanted);
+        Ok(())
+    }
+
+    /// Keeps the absolute `path` protected or denied, whatever the profiles say.
+    pub fn reserve(&mut self, path: &Path, access: Access, reason: &'static str) {
+        if let Ok(at) = self.resolver.resolve(path) {
+            self.reserved.push(Wanted {
+                at,
+                access,
+                origin: Origin::implied(reason),
+                optional: true,
+            });
+        }
+    }
+
+    /// Forgets every `deny` and `protect`.
+    pub fn drop_restrictions(&mut self) {
+        self.wanted.retain(|wanted| !matches!(wanted.access, Access::Deny | Access::Protect));
+    }
+
+    pub fn settle(mut self) -> Result<Files> {
+        let mut files = Files::default();
+        let (mut protected, mut diverted, mut scratch) = (Vec::new(), Vec::new(), Vec::new());
+        for wanted in std::mem::take(&mut self.wanted) {
+            let through_untrusted = wanted.at.links.iter().any(|(link, _)| self.is_untrusted(link));
+            match wanted.access {
+                Access::Protect => protected.push(wanted),
+                Access::Deny => restrict(&mut files, wanted),
+                _ if through_untrusted => diverted.push(wanted),
+                Access::Scratch => scratch.push(wanted),
+                _ => grant(&mut files, wanted)?,
+            }
+        }
+        for wanted in scratch {
+            let on_host = files.access(&wanted.at.path).is_some_and(Access::shows_host);
+            if wanted.at.node.is_some() || !on_host {
+                grant(&mut files, wanted)?;
+            } else if !wanted.optional {
+                return Err(wanted.refusal("is inside a grant, so it must exist; create it"));
+            }
+        }
+        // A link that a run could have made leads only to what is granted anyway.
+        for mut wanted in diverted {
+            let standing = files.access(&wanted.at.path);
+            if wanted.access == Access::Scratch
+                || !standing.is_some_and(|it| it.includes(wanted.access))
+            {
+                if !wanted.optional {
+                    return Err(wanted.refusal(
+                        "is reached through a link that a run could have made; \
+                         if you mean it, grant it by this path",
+                    ));
+                }
+                continue;
+            }
+            files.links.extend(wanted.at.links.iter().cloned());
+            if wanted.access == Access::Read && !wanted.origin.is_built_in() {
+                wanted.access = Access::Protect;
+                protected.push(wanted);
+            }
+        }
+        protected.into_iter().for_each(|wanted| restrict(&mut files, wanted));
+        self.reserved.drain(..).for_each(|wanted| reserve(&mut files, wanted));
+        self.add_empty_directories(&mut files);
+        Ok(files)
+    }
+
+    fn add_empty_directories(&self, files: &mut Files) {
+        let empty =
+            |reason| Rule { access: Access::Empty, origin: Origin::implied(reason), node: None };
+        files.rules.insert("/dev".into(), empty("default"));
+        for dir in [&self.caller.home, self.cwd] {
+            let replaceable = match files.governing(dir) {
+                Some((at, rule)) => rule.access == Access::Scratch && at != dir,
+                None => dir.parent().is_some(),
+            };
+            if replaceable {
+                files.rules.insert(dir.to_owned(), empty("default"));
+            }
+        }
+        files.links.extend(self.caller.home_links.iter().cloned());
+    }
+}
+
+fn grant(files: &mut Files, wanted: Wanted) -> Result<()> {
+    // The root is always the sandbox's own, so a grant of it is a grant of what it holds.
+    if wanted.at.path.parent().is_none() {
+        for entry in std::fs::read_dir("/").or_refuse(ErrorKind::Policy, &wanted.origin)?.flatten()
+        {
+            let (path, Ok(meta)) = (entry.path(), entry.metadata()) else { continue };
+            if let Ok(target) = path.read_link() {
+                files.links.insert(path, target);
+            } else if entry.file_name() != "proc" {
+                let rule = Rule { node: Some((&meta).into()), ..wanted.rule() };
+                // As a default, so that a rule for the directory itself is the more specific.
+                files.add(path, Rule { origin: Origin::implied("the grant of /"), ..rule });
+            }
+        }
+    }
+    files.add(wanted.at.path.clone(), wanted.rule());
+    files.links.extend(wanted.at.links);
+    Ok(())
+}
+
+fn restrict(files: &mut Files, wanted: Wanted) {
+    let rule = wanted.rule();
+    if rule.node.is_none() {
+        files.absent.push((wanted.at.path, rule));
+        return;
+    }
+    files.fixed_links.extend(wanted.at.links.into_iter().map(|(link, _)| link));
+    // Protecting a path does not grant it.
+    if rule.access == Access::Deny || files.is_writable(&wanted.at.path) {
+        files.add(wanted.at.path, rule);
+    }
+}
+
+fn reserve(files: &mut Files, mut wanted: Wanted) {
+    let path = wanted.at.path.clone();
+    let open = |access: Access| access.shows_host() && access < wanted.access;
+    let is_open =
+        |access| open(access) && (wanted.access == Access::Deny || access == Access::Write);
+    for (_, rule) in files.rules.iter_mut().filter(|(at, _)| at.starts_with(&path)) {
+        if is_open(rule.access) {
+            (rule.access, rule.origin) = (wanted.access, wanted.origin.clone());
+        }
+    }
+    if files.access(&path).is_some_and(is_open) {
+        // One of stockade's own directories: if it is not made now, the run could make it.
+        if wanted.at.node.is_none() && std::fs::create_dir_all(&path).is_ok() {
+            wanted.at.node = path.metadata().ok().as_ref().map(Into::into);
+        }
+        restrict(files, wanted);
+    } else {
+        files.fixed_links.extend(wanted.at.links.into_iter().map(|(link, _)| link));
+    }
+}

@@ -1,0 +1,297 @@
+//! Layers and facts about the host become one [`Policy`]. Enforcement, `check`, `why` and
+//! `--explain` all read from it.
+
+mod ceiling;
+mod describe;
+pub(crate) mod digest;
+mod env;
+pub(crate) mod exec;
+mod files;
+pub(crate) mod git;
+pub(crate) mod git_index;
+mod globs;
+mod grants;
+mod judge;
+mod network;
+pub(crate) mod paths;
+mod program;
+
+pub use describe::Line;
+pub(crate) use env::Environment;
+pub(crate) use files::{Access, Files, Rule};
+pub(crate) use judge::GENERATED_FILES;
+pub use judge::{Operation, Verdict};
+pub(crate) use network::Network;
+pub(crate) use program::Program;
+
+use crate::error::{Context, ErrorKind, Result};
+use crate::profile::{self, Digest, GitAccess, Guarantee, Layer, Limit, Origin, Reference};
+use crate::text::quoted;
+use grants::Grants;
+use paths::{Kind, Resolver};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// Facts about the process that asks for a sandbox.
+#[derive(Debug)]
+pub(crate) struct Caller {
+    /// Empty if it has been deleted.
+    pub cwd: PathBuf,
+    pub home: PathBuf,
+    home_links: Vec<(PathBuf, PathBuf)>,
+    pub env: BTreeMap<OsString, OsString>,
+    memory: u64,
+}
+
+impl Caller {
+    /// The calling process, on a host with `memory` bytes.
+    pub fn current(memory: u64) -> Result<Arc<Self>> {
+        let home = std::env::home_dir().filter(|home| home.is_absolute());
+        let home = home.ok_or_else(|| ErrorKind::Policy.because("HOME is not an absolute path"))?;
+        let found = Resolver::default().resolve(&home);
+        let (home, home_links) =
+            found.map_or((home, Vec::new()), |found| (found.path, found.links));
+        let cwd = std::env::current_dir().unwrap_or_default();
+        Ok(Arc::new(Self { cwd, home, home_links, env: std::env::vars_os().collect(), memory }))
+    }
+
+    /// False for `/`, the home directory and its ancestors.
+    pub fn can_be_workspace(&self, dir: &Path) -> bool {
+        !self.home.starts_with(dir)
+    }
+
+    /// A profile's `path` as a directory to start from, and the rest.
+    fn split<'a>(&'a self, path: &'a Path, cwd: &'a Path) -> (&'a Path, &'a Path) {
+        path.strip_prefix("~").map_or((cwd, path), |rest| (&self.home, rest))
+    }
+
+    fn absolute(&self, path: &Path, cwd: &Path) -> PathBuf {
+        let (base, rest) = self.split(path, cwd);
+        base.join(rest)
+    }
+
+    fn working_directory(&self, wanted: Option<&Path>) -> Result<PathBuf> {
+        let path = self.absolute(wanted.unwrap_or(Path::new(".")), &self.cwd);
+        if !path.is_absolute() {
+            return Err(ErrorKind::Policy.because("the current directory has been deleted"));
+        }
+        let cannot = format!("cannot work in {}", quoted(wanted.unwrap_or(&self.cwd)));
+        let found = Resolver::default().resolve(&path).or_refuse(ErrorKind::Policy, &cannot)?;
+        let is_planted =
+            |link: &Path| self.can_be_workspace(&self.cwd) && link.starts_with(&self.cwd);
+        let cause = match found.node {
+            Some(_) if found.links.iter().any(|(link, _)| is_planted(link)) => {
+                "it is reached through a link that a run could have made; give its real path"
+            }
+            Some(node) if node.kind == Kind::Directory => return Ok(found.path),
+            _ => "there is no such directory",
+        };
+        Err(ErrorKind::Policy.because(format!("{cannot}: {cause}")))
+    }
+}
+
+/// Fails if `path` is a link, or leads through one in the current workspace. A run could have left
+/// it there, to have stockade write where that run could not.
+pub(crate) fn refuse_planted_links(path: &Path) -> std::io::Result<()> {
+    let cwd = std::env::current_dir().unwrap_or_default();
+    let path = cwd.join(path);
+    let is_workspace = !std::env::home_dir().unwrap_or_default().starts_with(&cwd);
+    let is_link = path.is_symlink() && !path.starts_with("/dev") && !path.starts_with("/proc");
+    if is_link
+        || is_workspace
+            && Resolver::default().resolve(&path)?.links.iter().any(|it| it.0.starts_with(&cwd))
+    {
+        return Err(std::io::Error::other(
+            "it is reached through a link that a run could have made",
+        ));
+    }
+    Ok(())
+}
+
+/// Everything that a policy is resolved from.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Request {
+    pub profiles: Vec<Reference>,
+    pub cwd: Option<PathBuf>,
+    pub ceiling: Vec<Reference>,
+    /// The command's program, and the digest that it must have.
+    pub pin: Option<(OsString, Digest)>,
+    /// stockade's own files, how far they are kept from the run, and what to call them.
+    pub reserved: Vec<(PathBuf, Access, &'static str)>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Syscalls {
+    pub allow: Vec<(String, Origin)>,
+    pub deny: Vec<(String, Origin)>,
+}
+
+/// What a command may do on this host, with every path real and every rule's origin known.
+#[derive(Debug, Clone)]
+pub struct Policy {
+    pub(crate) caller: Arc<Caller>,
+    pub(crate) cwd: PathBuf,
+    pub(crate) files: Files,
+    pub(crate) git: git::Git,
+    pub(crate) exec: exec::Exec,
+    pub(crate) env: Environment,
+    pub(crate) network: Network,
+    pub(crate) limits: BTreeMap<Limit, (u64, Origin)>,
+    pub(crate) syscalls: Syscalls,
+    pub(crate) waived: BTreeMap<Guarantee, Origin>,
+    pub(crate) discards_writes: bool,
+    /// Writes go to a layer, kept or discarded, and not to the host.
+    pub(crate) is_staged: bool,
+}
+
+impl Policy {
+    pub(crate) fn resolve(request: &Request, caller: &Arc<Caller>) -> Result<Self> {
+        let mut policy =
+            Self::resolve_layers(&profile::stack(&request.profiles)?, request, caller)?;
+        if !request.ceiling.is_empty() {
+            // The ceiling's relative paths must not follow a working directory that is asked for.
+            let fixed = Request { reserved: request.reserved.clone(), ..Request::default() };
+            let ceiling = Self::resolve_layers(&profile::stack(&request.ceiling)?, &fixed, caller)?;
+            ceiling.check_working_directory()?;
+            policy.hold_under(&ceiling)?;
+        }
+        policy.check_working_directory()?;
+        Ok(policy)
+    }
+
+    fn resolve_layers(
+        layers: &[Arc<Layer>],
+        request: &Request,
+        caller: &Arc<Caller>,
+    ) -> Result<Self> {
+        let cwd = caller.working_directory(request.cwd.as_deref())?;
+        let env = Environment::resolve(layers, caller)?;
+        let mut exec = exec::Exec::resolve(layers, caller, &cwd, &env)?;
+        if let Some((name, digest)) = &request.pin {
+            let path = exec::find(name, &cwd, &env)?;
+            path.metadata().or_refuse(ErrorKind::NotFound, quoted(name))?;
+            exec.pin(path, *digest, Origin::implied("--sha256"))?;
+        }
+        let mut policy = Self {
+            caller: caller.clone(),
+            cwd,
+            files: Files::default(),
+            git: git::Git::default(),
+            exec,
+            env,
+            network: Network::resolve(layers),
+            limits: BTreeMap::new(),
+            syscalls: Syscalls::default(),
+            waived: BTreeMap::new(),
+            discards_writes: false,
+            is_staged: false,
+        };
+        layers.iter().for_each(|layer| policy.add_settings(layer));
+        if policy.waives(Guarantee::Limits) {
+            policy.limits.clear();
+        }
+        policy.resolve_files(layers, request)?;
+        Ok(policy)
+    }
+
+    fn add_settings(&mut self, layer: &Layer) {
+        let profile = &layer.profile;
+        for (limit, value) in profile.limits.values(self.caller.memory) {
+            self.limits.insert(limit, (value, layer.origin(limit.key(), 0, limit.spell(value))));
+        }
+        for (index, &guarantee) in profile.without.iter().enumerate() {
+            self.waived.insert(guarantee, layer.origin("without", index, guarantee.name()));
+        }
+        let names = |key, names: &[String]| -> Vec<_> {
+            let with_origin =
+                |(index, name): (_, &String)| (name.clone(), layer.origin(key, index, name));
+            names.iter().enumerate().map(with_origin).collect()
+        };
+        self.syscalls.allow.extend(names("syscalls.allow", &profile.syscalls.allow));
+        self.syscalls.deny.extend(names("syscalls.deny", &profile.syscalls.deny));
+        self.git.access = profile.git.access.unwrap_or(self.git.access);
+        self.discards_writes = profile.filesystem.discard_writes.unwrap_or(self.discards_writes);
+    }
+
+    fn resolve_files(&mut self, layers: &[Arc<Layer>], request: &Request) -> Result<()> {
+        let mut grants = Grants::new(&self.caller, &self.cwd);
+        for layer in layers {
+            grants.add_layer(layer)?;
+        }
+        self.git = git::Git::discover(self.git.access, &self.cwd, &mut grants)?;
+        if let Some(origin) = self.waived.get(&Guarantee::Files) {
+            grants.add(Path::new("/"), Access::Write, origin.clone(), false)?;
+        }
+        if self.waives(Guarantee::Network) {
+            for file in GENERATED_FILES {
+                grants.add(
+                    Path::new(file),
+                    Access::Read,
+                    Origin::implied("the host's network"),
+                    true,
+                )?;
+            }
+        }
+        if self.waives(Guarantee::Protect) {
+            grants.drop_restrictions();
+            self.git.access = self.git.access.min(GitAccess::Read);
+        } else {
+            let profiles = layers.iter().filter_map(|layer| layer.file.clone());
+            let own = [std::env::current_exe().ok(), profile::config_dir(), digest::cache_dir()];
+            for path in profiles.chain(own.into_iter().flatten()) {
+                grants.reserve(
+                    &self.caller.cwd.join(path),
+                    Access::Protect,
+                    "stockade's own files",
+                );
+            }
+            for path in &self.exec.named {
+                grants.reserve(path, Access::Protect, "an allowed or pinned program");
+            }
+            for (path, access, reason) in &request.reserved {
+                grants.reserve(&self.caller.cwd.join(path), *access, reason);
+            }
+        }
+        self.files = grants.settle()?;
+        Ok(())
+    }
+
+    fn check_working_directory(&self) -> Result<()> {
+        let Some((at, rule)) = self.files.governing(&self.cwd) else { return Ok(()) };
+        let by_default =
+            at == self.cwd && rule.origin.is_built_in() && !self.waives(Guarantee::Files);
+        let cause = match rule.access {
+            Access::Deny => format!("it is denied by {}", rule.origin),
+            Access::Scratch if by_default => "it is a scratch path, which starts empty".into(),
+            access
+                if access.is_readable()
+                    && by_default
+                    && !self.caller.can_be_workspace(&self.cwd) =>
+            {
+                "that would open the whole home directory".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(ErrorKind::Policy.because(format!(
+            "{} cannot be the workspace: {cause}. Change to a project's directory or pass --cwd DIR",
+            quoted(&self.cwd)
+        )))
+    }
+
+    /// The real path of the directory that the command starts in.
+    pub fn working_directory(&self) -> &Path {
+        &self.cwd
+    }
+
+    /// Whether the policy runs without `guarantee`.
+    pub fn waives(&self, guarantee: Guarantee) -> bool {
+        self.waived.contains_key(&guarantee)
+    }
+
+    /// The value of `limit` in milliseconds, bytes or units, if it is set.
+    pub fn limit(&self, limit: Limit) -> Option<u64> {
+        self.limits.get(&limit).map(|(value, _)| *value)
+    }
+}

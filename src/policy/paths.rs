@@ -1,0 +1,173 @@
+//! Finding out what a path really is on the host, and which links lead there.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::Metadata;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Component, Path, PathBuf};
+use std::time::UNIX_EPOCH;
+
+const MAX_LINKS: usize = 40;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Directory,
+    File,
+    Device,
+    Socket,
+    Other,
+}
+
+/// A file, told apart from whatever replaces it or is written into it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Node {
+    pub kind: Kind,
+    pub device: u64,
+    pub inode: u64,
+    /// Nanoseconds: a regular file's ctime, which no user can set back; the birth of anything else.
+    pub stamp: i64,
+}
+
+impl From<&Metadata> for Node {
+    fn from(meta: &Metadata) -> Self {
+        let kind = match meta.file_type() {
+            kind if kind.is_dir() => Kind::Directory,
+            kind if kind.is_file() => Kind::File,
+            kind if kind.is_char_device() || kind.is_block_device() => Kind::Device,
+            kind if kind.is_socket() => Kind::Socket,
+            _ => Kind::Other,
+        };
+        let birth =
+            || Some(meta.created().ok()?.duration_since(UNIX_EPOCH).ok()?.as_nanos() as i64);
+        let stamp = match kind {
+            Kind::File => Self::stamp(meta.ctime(), meta.ctime_nsec()),
+            _ => birth().unwrap_or(0),
+        };
+        Self { kind, device: meta.dev(), inode: meta.ino(), stamp }
+    }
+}
+
+impl Node {
+    pub fn stamp(seconds: i64, nanoseconds: i64) -> i64 {
+        seconds.wrapping_mul(1_000_000_000).wrapping_add(nanoseconds)
+    }
+}
+
+/// Where a path leads.
+#[derive(Debug, Clone, Default)]
+pub struct Resolved {
+    /// Absolute, with no link, `.` or `..` in it.
+    pub path: PathBuf,
+    /// Absent if nothing is there.
+    pub node: Option<Node>,
+    /// The place and text of each link on the way.
+    pub links: Vec<(PathBuf, PathBuf)>,
+    /// Directories that were entered and left again by `..`.
+    pub detours: Vec<PathBuf>,
+}
+
+#[derive(Clone)]
+enum Entry {
+    Missing,
+    Link(PathBuf),
+    Node(Node),
+}
+
+/// Resolves paths, looking at each component once.
+#[derive(Default)]
+pub struct Resolver {
+    seen: HashMap<OsString, Entry>,
+}
+
+impl Resolver {
+    fn entry(&mut self, path: &Path) -> io::Result<Entry> {
+        if let Some(entry) = self.seen.get(path.as_os_str()) {
+            return Ok(entry.clone());
+        }
+        let entry = match path.symlink_metadata() {
+            Ok(meta) if meta.is_symlink() => Entry::Link(path.read_link()?),
+            Ok(meta) => Entry::Node(Node::from(&meta)),
+            Err(error) if is_missing(&error) => Entry::Missing,
+            Err(error) => return Err(error),
+        };
+        self.seen.insert(path.into(), entry.clone());
+        Ok(entry)
+    }
+
+    /// Follows the absolute `path` as the kernel would.
+    pub fn resolve(&mut self, path: &Path) -> io::Result<Resolved> {
+        let mut resolved = Resolved { path: "/".into(), ..Resolved::default() };
+        if self.walk(path, &mut resolved)?
+            && let Entry::Node(node) = self.entry(&resolved.path)?
+        {
+            resolved.node = Some(node);
+        }
+        Ok(resolved)
+    }
+
+    /// Like [`Self::resolve`], but a link at the end of `path` is not followed.
+    pub fn resolve_name(&mut self, path: &Path) -> io::Result<Resolved> {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+            return self.resolve(path);
+        };
+        let mut at = self.resolve(parent)?;
+        at.path.push(name);
+        at.node = at.node.and_then(|_| at.path.symlink_metadata().ok()).as_ref().map(Node::from);
+        self.seen.extend(at.node.map(|node| (at.path.clone().into(), Entry::Node(node))));
+        Ok(at)
+    }
+
+    /// Every file that has been looked at, and the path that it was found by.
+    pub fn visited(&self) -> impl Iterator<Item = (&Path, Node)> {
+        self.seen.iter().filter_map(|(path, entry)| match entry {
+            Entry::Node(node) => Some((Path::new(path), *node)),
+            _ => None,
+        })
+    }
+
+    /// Returns whether every component exists.
+    fn walk(&mut self, path: &Path, at: &mut Resolved) -> io::Result<bool> {
+        let mut exists = true;
+        for component in path.components() {
+            match component {
+                Component::RootDir => at.path.push("/"),
+                Component::ParentDir => {
+                    at.detours.push(at.path.clone());
+                    at.path.pop();
+                }
+                // The run has its own /proc, so the host's links in there mean nothing.
+                Component::Normal(name) if !exists || at.path.as_os_str() == "/proc" => {
+                    at.path.push(name);
+                    exists = false;
+                }
+                Component::Normal(name) => {
+                    at.path.push(name);
+                    match self.entry(&at.path)? {
+                        Entry::Node(_) => {}
+                        Entry::Missing => exists = false,
+                        Entry::Link(_) if at.links.len() >= MAX_LINKS => {
+                            return Err(rustix::io::Errno::LOOP.into());
+                        }
+                        Entry::Link(target) => {
+                            at.links.push((at.path.clone(), target.clone()));
+                            at.path.pop();
+                            exists = self.walk(&target, at)?;
+                        }
+                    }
+                }
+                Component::CurDir | Component::Prefix(_) => {}
+            }
+        }
+        Ok(exists)
+    }
+}
+
+pub fn is_missing(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+}
+
+/// Whether `text` has a character that is special in a glob.
+pub fn is_glob(text: &OsStr) -> bool {
+    text.as_encoded_bytes().iter().any(|byte| b"*?[".contains(byte))
+}

@@ -1,0 +1,123 @@
+//! The program that a command starts with.
+
+use super::exec::{self, Interpreter};
+use super::paths::{Kind, Node, Resolver};
+use super::{Access, Operation, Policy, digest};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::profile::Digest;
+use crate::text::quoted;
+use std::ffi::OsStr;
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, Clone)]
+pub struct Program {
+    /// Absolute, with links kept: a virtual environment's python finds its home by this path.
+    pub path: PathBuf,
+    /// The digest, and the file that must still be at `path` when the command starts.
+    pub checked: Option<(Digest, Node)>,
+    pub is_pinned: bool,
+    /// Known only for a pinned program.
+    pub is_script: bool,
+}
+
+impl Policy {
+    /// Finds the program called `name`. With `has_own_files`, the sandbox may already hold files
+    /// that the host does not, in scratch or in a stage.
+    pub(crate) fn program(
+        &self,
+        name: &OsStr,
+        cwd: &Path,
+        has_own_files: bool,
+        needs_digest: bool,
+    ) -> Result<Program> {
+        let path = exec::find(name, cwd, &self.env)?;
+        let at =
+            Resolver::default().resolve(&path).or_refuse(ErrorKind::NotRunnable, quoted(name))?;
+        let mut program = Program { path, checked: None, is_pinned: false, is_script: false };
+        let access = self.files.access(&at.path);
+        let may_differ =
+            access == Some(Access::Scratch) || access == Some(Access::Write) && at.node.is_none();
+        if has_own_files && may_differ && self.exec.allow.is_none() {
+            return Ok(program);
+        }
+        match at.node.map(|node| node.kind) {
+            Some(Kind::File) => {}
+            Some(_) => {
+                return Err(
+                    ErrorKind::NotRunnable.because(format!("{} is not a file", quoted(name)))
+                );
+            }
+            None => {
+                return Err(ErrorKind::NotFound.because(format!("{}: no such file", quoted(name))));
+            }
+        }
+        let is_plainly_allowed = self.exec.allow.is_none()
+            && self.first_hidden_step(&at).is_none()
+            && self.permits(Operation::Exec, &at);
+        if !is_plainly_allowed {
+            self.require(&program.path)?;
+        }
+        if let Some(pin) = self.exec.pins.get(&at.path) {
+            program.checked = Some((pin.digest, pin.node));
+            program.is_pinned = true;
+            program.is_script =
+                matches!(exec::interpreter(&at.path), Some(Interpreter::Script(..)));
+        } else if needs_digest {
+            program.checked =
+                Some(digest::of_file(&at.path).or_refuse(ErrorKind::NotRunnable, quoted(name))?);
+        }
+        Ok(program)
+    }
+
+    /// The path and digest of the program called `name`, as `[exec].pins` would list them.
+    pub fn pin(&self, name: &OsStr) -> Result<(PathBuf, Digest)> {
+        let path = exec::find(name, &self.cwd, &self.env)?;
+        if !path.is_file() {
+            return Err(ErrorKind::NotFound.because(format!("{} is not a file", quoted(name))));
+        }
+        let (digest, _) = digest::of_file(&path).or_refuse(ErrorKind::NotRunnable, quoted(name))?;
+        Ok((path, digest))
+    }
+
+    fn require(&self, path: &Path) -> Result<()> {
+        let verdict = self
+            .judge_path(Operation::Exec, path)
+            .or_refuse(ErrorKind::NotRunnable, quoted(path))?;
+        if verdict.allowed {
+            return Ok(());
+        }
+        let fix = verdict.hint.map(|hint| format!("; allow it with {hint}")).unwrap_or_default();
+        Err(ErrorKind::NotAllowed.because(format!(
+            "{} may not run (rule: {}){fix}",
+            quoted(path),
+            verdict.rule
+        )))
+    }
+
+    /// Explains why the kernel would not execute `program`.
+    pub(crate) fn exec_failure(&self, program: &Program, error: io::Error) -> Error {
+        let path = quoted(&program.path);
+        let is_missing = error.kind() == io::ErrorKind::NotFound;
+        let cause = match exec::interpreter(&program.path) {
+            _ if error.raw_os_error() == Some(libc::ESTALE) => {
+                return ErrorKind::DigestMismatch
+                    .because(format!("{path} changed after it was checked"));
+            }
+            None if is_missing => {
+                return ErrorKind::NotFound.because(format!("{path}: no such file"));
+            }
+            Some(Interpreter::Loader(needed) | Interpreter::Script(needed, _)) if is_missing => {
+                match self.require(&needed) {
+                    _ if !needed.exists() => {
+                        format!("its interpreter {} does not exist", quoted(needed))
+                    }
+                    Err(refusal) => format!("its interpreter {refusal}"),
+                    Ok(()) => error.to_string(),
+                }
+            }
+            _ => error.to_string(),
+        };
+        ErrorKind::NotRunnable.because(format!("cannot run {path}: {cause}"))
+    }
+}

@@ -1,0 +1,180 @@
+//! Finding profiles by name or path and flattening `extends` into an ordered list of layers.
+
+use super::origin::{Origin, Source};
+use super::{Profile, parse_toml, read_text};
+use crate::error::{Error, ErrorKind, Result};
+use crate::text::{nearest, quoted};
+use std::borrow::Cow;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+const MAX_DEPTH: usize = 8;
+const MAX_LAYERS: usize = 64;
+
+const BUILT_IN: [(&str, &str); 5] = [
+    ("workspace", include_str!("../../profiles/workspace.toml")),
+    ("strict", include_str!("../../profiles/strict.toml")),
+    ("git", include_str!("../../profiles/git.toml")),
+    ("system", include_str!("../../profiles/system.toml")),
+    ("credentials", include_str!("../../profiles/credentials.toml")),
+];
+
+/// The name and text of each profile that is built in.
+pub fn built_in_profiles() -> &'static [(&'static str, &'static str)] {
+    &BUILT_IN
+}
+
+/// Where the user's own profiles are found by name.
+pub fn config_dir() -> Option<PathBuf> {
+    let configured = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
+    let base = configured.filter(|path| path.is_absolute());
+    Some(base.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("stockade"))
+}
+
+/// The name and path of each of the user's own profiles.
+pub fn user_profiles() -> Vec<(String, PathBuf)> {
+    let entries = config_dir().and_then(|dir| dir.read_dir().ok()).into_iter().flatten().flatten();
+    let mut found: Vec<_> = entries
+        .filter_map(|entry| {
+            Some((entry.file_name().to_str()?.strip_suffix(".toml")?.to_owned(), entry.path()))
+        })
+        .collect();
+    found.sort();
+    found
+}
+
+/// A profile to lay on a policy.
+#[derive(Debug, Clone)]
+pub enum Reference {
+    /// A path if it has a `/` or ends in `.toml`; otherwise a built-in or user profile's name.
+    NameOrPath(PathBuf),
+    /// A profile that is not in a file, and what to call it in denials.
+    Value(&'static str, Box<Profile>),
+}
+
+/// One profile of a policy.
+#[derive(Debug)]
+pub struct Layer {
+    pub profile: Profile,
+    /// The file that it was read from, which a run must not be able to change.
+    pub file: Option<PathBuf>,
+    source: Arc<Source>,
+}
+
+impl Layer {
+    /// The origin of entry number `index` of `key`.
+    pub fn origin(&self, key: &'static str, index: usize, entry: impl Into<OsString>) -> Origin {
+        Origin::new(&self.source, key, index, entry.into())
+    }
+
+    fn parse(name: String, text: Cow<'static, str>, file: Option<PathBuf>) -> Result<Arc<Self>> {
+        let profile = parse_toml(&name, &text)?;
+        Ok(Arc::new(Self { profile, source: Source::new(name, text, file.is_none()), file }))
+    }
+
+    fn load(reference: &Reference, base: &Path) -> Result<Arc<Self>> {
+        static PARSED: [OnceLock<Result<Arc<Layer>>>; BUILT_IN.len()] =
+            [const { OnceLock::new() }; BUILT_IN.len()];
+        let wanted = match reference {
+            Reference::NameOrPath(wanted) => wanted,
+            Reference::Value(name, profile) => {
+                let source = Source::new((*name).to_owned(), "".into(), false);
+                return Ok(Arc::new(Self { profile: (**profile).clone(), file: None, source }));
+            }
+        };
+        if let Some(at) = BUILT_IN.iter().position(|(name, _)| wanted.as_os_str() == *name) {
+            let (name, text) = BUILT_IN[at];
+            return PARSED[at].get_or_init(|| Self::parse(name.into(), text.into(), None)).clone();
+        }
+        let file = locate(wanted, base)?;
+        Self::parse(quoted(&file), read_text(&file)?.into(), Some(file))
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        let real = |layer: &Self| layer.file.as_ref()?.canonicalize().ok();
+        std::ptr::eq(self, other) || real(self).is_some_and(|mine| Some(mine) == real(other))
+    }
+}
+
+impl Reference {
+    /// Whether `text` would be taken for a path rather than a name.
+    pub fn is_path(text: &str) -> bool {
+        text.contains('/') || text.ends_with(".toml")
+    }
+}
+
+fn locate(wanted: &Path, base: &Path) -> Result<PathBuf> {
+    let name = wanted.to_string_lossy();
+    if Reference::is_path(&name) {
+        let in_home = wanted.strip_prefix("~").ok().zip(std::env::home_dir());
+        return Ok(in_home.map_or_else(|| base.join(wanted), |(rest, home)| home.join(rest)));
+    }
+    let own = user_profiles();
+    if let Some((_, path)) = own.iter().find(|(known, _)| *known == name) {
+        return Ok(path.clone());
+    }
+    let known = BUILT_IN.iter().map(|(name, _)| *name).chain(own.iter().map(|(name, _)| &**name));
+    Err(ErrorKind::Profile.because(format!(
+        "no profile is called {}; did you mean `{}`? A path needs a / or the ending .toml",
+        quoted(wanted),
+        nearest(&name, known).unwrap_or_default(),
+    )))
+}
+
+/// Every layer that `references` stand for, lowest first.
+pub fn stack(references: &[Reference]) -> Result<Vec<Arc<Layer>>> {
+    let load = |reference: &Reference| Layer::load(reference, Path::new(""));
+    let named = |name: &str| load(&Reference::NameOrPath(name.into()));
+    let mut stack = Stack { layers: vec![named("credentials")?], open: Vec::new() };
+    for reference in references {
+        stack.push(load(reference)?)?;
+    }
+    if stack.layers.iter().all(|layer| layer.profile.extends.is_none()) {
+        let above = stack.layers.split_off(1);
+        stack.push(named("workspace")?)?;
+        stack.layers.extend(above);
+    }
+    Ok(stack.layers)
+}
+
+struct Stack {
+    layers: Vec<Arc<Layer>>,
+    /// The chain of profiles whose `extends` is being followed.
+    open: Vec<Arc<Layer>>,
+}
+
+impl Stack {
+    fn push(&mut self, layer: Arc<Layer>) -> Result<()> {
+        if self.open.iter().any(|open| open.is(&layer)) {
+            return Err(self.refusal(&layer, "`extends` forms a cycle"));
+        }
+        if self.layers.iter().any(|placed| placed.is(&layer)) {
+            return Ok(());
+        }
+        if self.open.len() >= MAX_DEPTH && layer.file.is_some() {
+            return Err(self.refusal(&layer, &format!("`extends` is more than {MAX_DEPTH} deep")));
+        }
+        if self.layers.len() >= MAX_LAYERS {
+            return Err(self.refusal(&layer, &format!("there are more than {MAX_LAYERS} profiles")));
+        }
+        self.open.push(layer.clone());
+        let base = layer.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+        for (index, name) in layer.profile.extends.iter().flatten().enumerate() {
+            let parent =
+                Layer::load(&Reference::NameOrPath(name.into()), base).map_err(|error| {
+                    let origin = layer.origin("extends", index, name);
+                    error.kind.because(format!("{origin}: {error}"))
+                })?;
+            self.push(parent)?;
+        }
+        self.open.pop();
+        self.layers.push(layer);
+        Ok(())
+    }
+
+    fn refusal(&self, last: &Arc<Layer>, cause: &str) -> Error {
+        let chain: Vec<&str> = self.open.iter().chain([last]).map(|it| &*it.source.name).collect();
+        ErrorKind::Profile.because(format!("{cause}: {}", chain.join(" -> ")))
+    }
+}

@@ -1,0 +1,50 @@
+//! Reading TOML that people wrote, with errors that show the file, the line and the fix.
+
+use crate::error::{Context, ErrorKind, Result};
+use crate::text::{nearest, quoted};
+use rustix::fs::OFlags;
+use serde::de::DeserializeOwned;
+use std::io::Read;
+use std::path::Path;
+
+pub const MAX_BYTES: u64 = 1 << 20;
+
+/// The text of a profile or suite.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    // Not blocking on open, so that a FIFO with no writer cannot hang the launch.
+    rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY, 0.into())
+        .and_then(|file| rustix::fs::fcntl_setfl(&file, OFlags::empty()).map(|()| file))
+        .map_err(std::io::Error::from)
+        .and_then(|file| std::fs::File::from(file).take(MAX_BYTES + 1).read_to_string(&mut text))
+        .or_refuse(ErrorKind::Profile, format_args!("cannot read {}", quoted(path)))?;
+    if text.len() as u64 > MAX_BYTES {
+        return Err(ErrorKind::Profile.because(format!("{} is larger than 1 MiB", quoted(path))));
+    }
+    Ok(text)
+}
+
+/// Parses `text`, which came from the file called `name`.
+pub fn parse_toml<T: DeserializeOwned>(name: &str, text: &str) -> Result<T> {
+    toml::from_str(text).map_err(|error| {
+        let start = error.span().map_or(0, |span| span.start.min(text.len()));
+        let line = text.as_bytes()[..start].iter().filter(|&&byte| byte == b'\n').count();
+        let shown: String = text.lines().nth(line).unwrap_or("").trim().chars().take(120).collect();
+        let cause = with_fix(error.message().trim());
+        ErrorKind::Profile.because(format!("{name}:{}: {cause}\n    {shown}", line + 1))
+    })
+}
+
+/// Adds the likely fix to what serde says.
+pub fn with_fix(message: &str) -> String {
+    let mut quoted_words = message.split('`').skip(1).step_by(2);
+    if message.starts_with("unknown ")
+        && let Some(unknown) = quoted_words.next()
+        && let Some(meant) = nearest(unknown, quoted_words.clone())
+    {
+        let what = if message.starts_with("unknown field") { "key" } else { "value" };
+        let valid = quoted_words.collect::<Vec<_>>().join(", ");
+        return format!("unknown {what} `{unknown}`; did you mean `{meant}`? (valid: {valid})");
+    }
+    message.replace("expected a sequence", "expected a list: put it in [ ]")
+}

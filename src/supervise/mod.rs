@@ -1,0 +1,82 @@
+//! Watching over a running command: its streams, terminal, signals and limits, and its report.
+
+mod job_control;
+mod output;
+mod run;
+mod services;
+mod streams;
+mod terminal;
+
+pub use run::{Ended, Run};
+pub use services::Services;
+pub(crate) use streams::Source;
+pub use streams::{Pipes, Stdio, Wiring};
+pub use terminal::Terminal;
+
+use crate::journal::{self, Journal};
+use crate::net::{Approver, Gateway};
+use crate::platform::Enclosure;
+use crate::policy::Policy;
+use crate::profile::{Guarantee, Limit};
+use crate::report::{LimitRecord, Report};
+use std::sync::{Arc, OnceLock};
+
+/// A built sandbox and what serves it. Clones are of the same sandbox.
+#[derive(Clone)]
+pub struct Instance {
+    pub policy: Arc<Policy>,
+    pub enclosure: Arc<Enclosure>,
+    journal: Arc<Journal>,
+    gateway: Arc<Gateway>,
+    /// The limit for which the whole sandbox was ended.
+    pub passed: Arc<OnceLock<Limit>>,
+    files_watched: bool,
+}
+
+impl Instance {
+    pub fn new(
+        policy: Arc<Policy>,
+        enclosure: Enclosure,
+        files_watched: bool,
+        listener: Option<journal::Listener>,
+        approver: Option<Approver>,
+    ) -> Self {
+        let journal = Arc::new(Journal::new(listener));
+        let gateway = Gateway::new(policy.clone(), journal.clone(), approver);
+        Self {
+            policy,
+            enclosure: enclosure.into(),
+            journal,
+            gateway,
+            passed: Arc::default(),
+            files_watched,
+        }
+    }
+
+    /// Ends the sandbox, and waits until nothing of it is left.
+    pub fn close(&self, services: Services) {
+        self.enclosure.close();
+        services.stop();
+        self.gateway.close();
+    }
+
+    /// A report that says what this sandbox enforces.
+    fn blank_report(&self) -> Report {
+        let policy = &self.policy;
+        let (waived, mut enforced): (_, Vec<_>) =
+            Guarantee::ALL.iter().partition(|&&it| policy.waives(it));
+        enforced.retain(|&guarantee| self.enclosure.keeps(guarantee));
+        let record = |(&limit, &(value, _))| {
+            (limit, LimitRecord { value, enforced_by: self.enclosure.enforcer(limit) })
+        };
+        Report {
+            version: Report::VERSION,
+            isolation: Some(self.enclosure.isolation()),
+            enforced,
+            waived,
+            limits: policy.limits.iter().map(record).collect(),
+            files_watched: self.files_watched,
+            ..Report::default()
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Making processes without libc's fork, and what such a process may call.
+//!
+//! A process made here from a threaded caller holds copies of locks that will never be released.
+//! It must not allocate, lock or print: it only makes system calls.
+
+use super::signals::set_handler;
+use super::{check, own};
+use rustix::io::{Errno, Result};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
+
+pub fn exit(status: c_int) -> ! {
+    // SAFETY: ends the process without running anything of the caller's.
+    unsafe { libc::_exit(status) }
+}
+
+/// Returns the previous mask. Raw, because libc would leave its own signals out.
+fn set_signal_mask(mask: u64) -> u64 {
+    let mut previous = 0u64;
+    // SAFETY: both pointers are to eight bytes, the size given.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &mask, &mut previous, 8) };
+    previous
+}
+
+pub fn unblock_signals() {
+    set_signal_mask(0);
+}
+
+/// A child, which sends no SIGCHLD and so is not seen by the caller's own `wait`.
+#[derive(Debug)]
+pub struct Process {
+    pub pid: i32,
+    pub pidfd: OwnedFd,
+}
+
+impl Process {
+    pub fn wait(&self) -> Result<Option<super::Waited>> {
+        super::wait(self.pid, libc::__WALL)
+    }
+}
+
+/// Runs `child` in a copy of this process, with every signal blocked, in new `namespaces`.
+pub fn fork(
+    namespaces: c_int,
+    cgroup: Option<BorrowedFd>,
+    child: impl FnOnce(),
+) -> Result<Process> {
+    let mut pidfd: c_int = -1;
+    let flags = (namespaces | libc::CLONE_PIDFD) as u64;
+    let mask = set_signal_mask(u64::MAX);
+    // SAFETY: with no stack and no CLONE_VM both calls act as fork, and write only to `pidfd`.
+    let pid = check(unsafe {
+        match cgroup {
+            // Containers often refuse clone3, so it is used only where it is needed.
+            None => libc::syscall(libc::SYS_clone, flags, 0, &raw mut pidfd, 0, 0),
+            Some(cgroup) => {
+                let mut arguments: libc::clone_args = std::mem::zeroed();
+                arguments.flags = flags | CLONE_INTO_CGROUP;
+                arguments.pidfd = &raw mut pidfd as u64;
+                arguments.cgroup = cgroup.as_raw_fd() as u64;
+                libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments))
+            }
+        }
+    });
+    if pid == Ok(0) {
+        // A panic must not unwind into the caller's code and carry on as a second copy of it.
+        exit(catch_unwind(AssertUnwindSafe(child)).is_err().into());
+    }
+    set_signal_mask(mask);
+    // SAFETY: after a successful clone, `pidfd` is a new descriptor.
+    Ok(Process { pid: pid? as i32, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } })
+}
+
+/// Zeroed memory that costs nothing until it is touched, and is never given back.
+pub fn pages(bytes: usize) -> Result<&'static mut [u8]> {
+    let (access, flags) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // MAP_STACK keeps huge pages away: clearing one would cost more than all that is stored here.
+    let flags = flags | libc::MAP_NORESERVE | libc::MAP_STACK;
+    // SAFETY: a new anonymous mapping aliases nothing, and is never unmapped.
+    unsafe {
+        let start = libc::mmap(std::ptr::null_mut(), bytes, access, flags, -1, 0);
+        check(start as i64)?;
+        Ok(std::slice::from_raw_parts_mut(start.cast(), bytes))
+    }
+}
+
+/// # Safety
+/// `child` and `stack` must outlive the child's use of this process's memory.
+unsafe fn share_memory<F: FnMut()>(stack: &mut [u8], flags: c_int, child: &mut F) -> Result<i32> {
+    extern "C" fn enter<F: FnMut()>(child: *mut c_void) -> c_int {
+        // SAFETY: this is the `&mut F` below, which nothing else uses while the child runs.
+        (unsafe { &mut *child.cast::<F>() })();
+        exit(0)
+    }
+    let top = stack.as_mut_ptr_range().end.map_addr(|address| address & !15);
+    // SAFETY: the caller keeps the stack and the closure alive.
+    check(unsafe {
+        libc::clone(enter::<F>, top.cast(), flags | libc::CLONE_VM, (&raw mut *child).cast())
+    })
+}
+
+/// Runs `child` in a new process that borrows this one's memory until it has called exec or returned.
+pub fn vfork(stack: &mut [u8], mut child: impl FnMut()) -> Result<i32> {
+    // SAFETY: CLONE_VFORK suspends this process for as long as the child uses its memory.
+    unsafe { share_memory(stack, libc::CLONE_VFORK | libc::SIGCHLD, &mut child) }
+}
+
+/// Runs `aside` on another processor while `here` runs. They share descriptors and errno.
+pub fn in_parallel<T>(
+    stack: &mut [u8],
+    mut aside: impl FnMut() + Send,
+    here: impl FnOnce() -> T,
+) -> Result<T> {
+    // SAFETY: the child is waited for below. If that fails or `here` panics, this process ends.
+    let pid = unsafe { share_memory(stack, libc::CLONE_FILES, &mut aside) }?;
+    let result = catch_unwind(AssertUnwindSafe(here));
+    match (super::wait(pid, libc::__WALL), result) {
+        (Ok(_), Ok(result)) => Ok(result),
+        _ => exit(1),
+    }
+}
+
+/// Closes every descriptor but `keep`. Only for a new process, which never drops their owners.
+pub fn close_all_but(keep: &mut [RawFd]) -> Result<()> {
+    keep.sort_unstable();
+    let mut first = 0;
+    for kept in keep.iter().filter(|&&fd| fd >= 0).map(|&fd| fd as u32).chain([u32::MAX]) {
+        if kept > first {
+            // SAFETY: see above.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
+        }
+        first = kept.saturating_add(1);
+    }
+    Ok(())
+}
+
+/// Makes descriptor `number` a copy of `fd` that survives exec. Only for a process about to exec.
+pub fn install(fd: BorrowedFd, number: RawFd) -> Result<()> {
+    if fd.as_raw_fd() == number {
+        return rustix::io::fcntl_setfd(fd, rustix::io::FdFlags::empty());
+    }
+    // SAFETY: whatever owned `number` is never used again in this process.
+    check(unsafe { libc::dup2(fd.as_raw_fd(), number) }).map(drop)
+}
+
+/// Forgets the caller's signal handlers. What it ignored stays ignored, as across exec, except
+/// SIGPIPE, which Rust ignores for itself, and SIGCHLD, which init needs.
+pub fn reset_signal_handlers() {
+    for signal in 1..=libc::SIGRTMAX() {
+        let was_ignored = set_handler(signal, libc::SIG_DFL) == Ok(libc::SIG_IGN);
+        if was_ignored && signal != libc::SIGPIPE && signal != libc::SIGCHLD {
+            let _ = set_handler(signal, libc::SIG_IGN);
+        }
+    }
+}
+
+/// A descriptor that is readable while `signal`, which must be blocked, is pending.
+pub fn signal_descriptor(signal: c_int) -> Result<OwnedFd> {
+    let mask = 1u64 << (signal - 1);
+    // SAFETY: the mask is eight bytes, the size given.
+    own(unsafe { libc::syscall(libc::SYS_signalfd4, -1, &mask, 8, libc::SFD_CLOEXEC) })
+}
+
+/// What to execute.
+pub enum Executable<'a> {
+    Path(&'a CStr),
+    Descriptor(BorrowedFd<'a>),
+}
+
+/// Executes `program`. `strings` holds `count` arguments and then the environment, each ending in
+/// NUL; `table` is room for pointers to them.
+pub fn exec(program: Executable, strings: &[u8], count: usize, table: &mut [u8]) -> Errno {
+    // SAFETY: any bytes are valid as a raw pointer.
+    let (_, table, _) = unsafe { table.align_to_mut::<*const c_char>() };
+    let mut starts = strings.split_inclusive(|&byte| byte == 0).map(|it| it.as_ptr().cast());
+    let mut slots = table.iter_mut();
+    let mut fill = |pointer| slots.next().map(|slot| *slot = pointer).is_some();
+    let null = std::ptr::null();
+    if !(strings.ends_with(&[0])
+        && starts.by_ref().take(count).filter(|&it| fill(it)).count() == count
+        && [null].into_iter().chain(starts).chain([null]).all(fill))
+    {
+        return Errno::TOOBIG;
+    }
+    let (arguments, environment) = (table.as_ptr(), table[count + 1..].as_ptr());
+    // SAFETY: both lists end in a null pointer, and point at strings that end in NUL.
+    let returned = unsafe {
+        match program {
+            Executable::Path(path) => {
+                libc::syscall(libc::SYS_execve, path.as_ptr(), arguments, environment)
+            }
+            Executable::Descriptor(fd) => libc::syscall(
+                libc::SYS_execveat,
+                fd.as_raw_fd(),
+                c"".as_ptr(),
+                arguments,
+                environment,
+                libc::AT_EMPTY_PATH,
+            ),
+        }
+    };
+    check(returned).err().unwrap_or(Errno::IO)
+}

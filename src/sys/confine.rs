@@ -1,0 +1,76 @@
+//! The system calls that raise the walls. None of them allocates.
+
+use super::{check, own};
+use rustix::io::Result;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+pub fn unshare(namespaces: libc::c_int) -> Result<()> {
+    // SAFETY: takes no pointers. CLONE_FILES, which would break descriptor ownership, is masked.
+    check(unsafe { libc::unshare(namespaces & !libc::CLONE_FILES) }).map(drop)
+}
+
+/// Sets `attributes` on `mount`, or on all the tree at `mount`, and stops propagation into it.
+pub fn restrict_mount(mount: BorrowedFd, attributes: u64, recursive: bool) -> Result<()> {
+    let change = libc::mount_attr {
+        attr_set: attributes,
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: 0,
+    };
+    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    // SAFETY: the path is an empty string, and the size is that of the struct passed.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &change,
+            size_of_val(&change),
+        )
+    })
+    .map(drop)
+}
+
+/// The kernel's Landlock ABI, or zero.
+pub fn landlock_abi() -> u8 {
+    // SAFETY: with the version flag, no attribute is read.
+    let abi = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0, 0, 1) };
+    abi.clamp(0, 255) as u8
+}
+
+pub fn landlock_allow(ruleset: BorrowedFd, beneath: BorrowedFd, access: u64) -> Result<()> {
+    #[repr(C, packed)]
+    struct PathBeneath(u64, i32);
+    const RULE_PATH_BENEATH: libc::c_int = 1;
+    let rule = PathBeneath(access, beneath.as_raw_fd());
+    // SAFETY: the struct has the layout that this rule type names.
+    check(unsafe {
+        libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), RULE_PATH_BENEATH, &rule, 0)
+    })
+    .map(drop)
+}
+
+pub fn landlock_restrict(ruleset: BorrowedFd) -> Result<()> {
+    // SAFETY: takes no pointers.
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })
+        .map(drop)
+}
+
+fn load_filter(program: &[libc::sock_filter], flags: libc::c_ulong) -> libc::c_long {
+    let program =
+        libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    // SAFETY: the kernel only reads the program, which outlives the call.
+    unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) }
+}
+
+pub fn seccomp(program: &[libc::sock_filter]) -> Result<()> {
+    check(load_filter(program, 0)).map(drop)
+}
+
+/// Installs `program`, and returns the descriptor on which its notifications arrive. With
+/// `killable`, only a fatal signal interrupts a call that the supervisor has begun to handle.
+pub fn seccomp_with_listener(program: &[libc::sock_filter], killable: bool) -> Result<OwnedFd> {
+    let wait = if killable { libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV } else { 0 };
+    own(load_filter(program, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | wait))
+}

@@ -1,0 +1,65 @@
+//! Thin wrappers over what rustix does not offer safely. All of the crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+#[cfg(target_os = "linux")]
+pub mod clone;
+#[cfg(target_os = "linux")]
+pub mod confine;
+#[cfg(target_os = "linux")]
+pub mod notify;
+pub mod signals;
+#[cfg(target_os = "linux")]
+pub mod sockets;
+pub mod wire;
+
+use rustix::io::{Errno, Result};
+
+/// Turns libc's "-1, and see errno" into a result.
+fn check<T: Into<i64> + Copy>(returned: T) -> Result<T> {
+    match returned.into() {
+        -1 => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        _ => Ok(returned),
+    }
+}
+
+/// The host's memory, in bytes.
+pub fn physical_memory() -> u64 {
+    // SAFETY: sysconf takes no pointers.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+    pages.max(0) as u64 * rustix::param::page_size() as u64
+}
+
+/// A close-on-exec copy of the inherited descriptor `number`.
+pub fn duplicate_inherited(number: i32) -> Result<std::os::fd::OwnedFd> {
+    // SAFETY: F_DUPFD_CLOEXEC takes no pointers, and fails cleanly if `number` is not open.
+    own(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) })
+}
+
+/// Takes ownership of the descriptor that a call has just returned.
+fn own<T: Into<i64> + Copy>(returned: T) -> Result<std::os::fd::OwnedFd> {
+    let number = check(returned)?.into() as i32;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(number) })
+}
+
+/// What became of a child, and what it used.
+#[derive(Debug, Clone, Copy)]
+pub struct Waited {
+    pub pid: i32,
+    pub status: i32,
+    pub cpu_us: u64,
+    pub max_rss_kb: u64,
+}
+
+/// wait4(2). Gives nothing if `options` says not to wait and no child has changed.
+pub fn wait(pid: i32, options: i32) -> Result<Option<Waited>> {
+    // SAFETY: all zeroes is a valid rusage.
+    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    // SAFETY: both pointers are to live locals.
+    let wait = || check(unsafe { libc::wait4(pid, &mut status, options, &mut usage) });
+    let pid = rustix::io::retry_on_intr(wait)?;
+    let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
+    let cpu_us = micros(usage.ru_utime) + micros(usage.ru_stime);
+    let max_rss_kb = usage.ru_maxrss as u64 / if cfg!(target_os = "macos") { 1024 } else { 1 };
+    Ok((pid != 0).then_some(Waited { pid, status, cpu_us, max_rss_kb }))
+}

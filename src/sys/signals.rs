@@ -1,0 +1,60 @@
+//! Catching signals, and sending them by number.
+
+use super::check;
+use rustix::io::Result;
+use std::io::{PipeReader, PipeWriter};
+use std::os::fd::AsRawFd;
+use std::sync::OnceLock;
+
+static PIPE: OnceLock<(PipeReader, PipeWriter)> = OnceLock::new();
+
+/// Set in a caught signal's byte if a terminal sent it, rather than a process.
+pub const FROM_TERMINAL: u8 = 0x80;
+
+extern "C" fn on_signal(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    // SAFETY: the kernel passes a valid siginfo to an SA_SIGINFO handler.
+    let sender = unsafe { (*info).si_pid() };
+    let byte = signal as u8 | if sender == 0 { FROM_TERMINAL } else { 0 };
+    if let Some((_, pipe)) = PIPE.get() {
+        // SAFETY: write is async-signal-safe, and sets errno only if the pipe is full.
+        unsafe { libc::write(pipe.as_raw_fd(), (&raw const byte).cast(), 1) };
+    }
+}
+
+/// Makes each of `signals` a byte on the returned pipe, unless it is being ignored, as under nohup.
+pub fn catch(signals: &[i32]) -> std::io::Result<&'static PipeReader> {
+    let (reader, writer) = std::io::pipe()?;
+    rustix::io::ioctl_fionbio(&writer, true)?;
+    let (reader, _) = PIPE.get_or_init(|| (reader, writer));
+    for &signal in signals {
+        if set_handler(signal, on_signal as *const () as usize)? == libc::SIG_IGN {
+            set_handler(signal, libc::SIG_IGN)?;
+        }
+    }
+    Ok(reader)
+}
+
+/// Returns the previous handler.
+pub(super) fn set_handler(signal: i32, handler: usize) -> Result<usize> {
+    // SAFETY: all zeroes is a valid sigaction, and callers pass SIG_DFL, SIG_IGN or a handler that
+    // was installed before or is async-signal-safe.
+    unsafe {
+        let (mut new, mut old): (libc::sigaction, libc::sigaction) = std::mem::zeroed();
+        (new.sa_sigaction, new.sa_flags) = (handler, libc::SA_RESTART | libc::SA_SIGINFO);
+        check(libc::sigaction(signal, &new, &mut old))?;
+        Ok(old.sa_sigaction)
+    }
+}
+
+/// Stops this process's whole job as Ctrl-Z would, and returns once it is continued.
+pub fn suspend(whole_job: bool) -> Result<()> {
+    let handler = set_handler(libc::SIGTSTP, libc::SIG_DFL)?;
+    let sent = kill(if whole_job { 0 } else { std::process::id() as i32 }, libc::SIGTSTP);
+    set_handler(libc::SIGTSTP, handler).and(sent)
+}
+
+/// kill(2), with its meanings of zero and negative `pid`.
+pub fn kill(pid: i32, signal: i32) -> Result<()> {
+    // SAFETY: kill takes no pointers.
+    check(unsafe { libc::kill(pid, signal) }).map(drop)
+}
