@@ -15,6 +15,9 @@ pub struct Check {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Print the profile that macOS would be given
+    #[arg(long, value_name = "seatbelt", value_parser = ["seatbelt"], hide_possible_values = true, conflicts_with = "json")]
+    emit: Option<String>,
     #[command(flatten)]
     policy: PolicyFlags,
 }
@@ -22,6 +25,10 @@ pub struct Check {
 impl Check {
     pub fn main(self) -> Result<u8> {
         let policy = self.policy.sandbox().check()?;
+        if self.emit.is_some() {
+            print::line(plain(crate::plan::seatbelt::emit(&policy)?.trim_end()));
+            return Ok(0);
+        }
         let (lines, warnings) = (policy.lines(), policy.warnings());
         if self.json {
             let cwd = policy.working_directory().to_string_lossy();

@@ -19,7 +19,7 @@ Examples:
 
 /// Run a command that you do not trust behind walls that the kernel enforces
 #[derive(Parser)]
-#[command(name = "stockade", version, after_help = EXAMPLES, max_term_width = 100)]
+#[command(name = "stockade", version, after_help = EXAMPLES, max_term_width = 100, defer = true)]
 enum Cli {
     /// Run a program in a sandbox
     Run(run::Run),

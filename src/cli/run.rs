@@ -44,7 +44,12 @@ pub struct Run {
 
 /// Opens a file that stockade writes a record to.
 pub fn create_record(path: &Path) -> Result<File> {
-    let file = crate::policy::refuse_planted_links(path).and_then(|()| File::create(path));
+    // /dev/stdout may be a file that already holds something.
+    let is_stream = path.starts_with("/dev") || path.starts_with("/proc");
+    let open = |()| {
+        File::options().create(true).write(true).append(is_stream).truncate(!is_stream).open(path)
+    };
+    let file = crate::policy::refuse_planted_links(path).and_then(open);
     file.or_refuse(ErrorKind::Usage, format_args!("cannot write {}", quoted(path)))
 }
 

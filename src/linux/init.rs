@@ -32,6 +32,7 @@ struct Init<'a> {
     running: [Option<Running>; MAX_COMMANDS],
     /// Processor time and peak size of the orphans reaped so far.
     orphans: (u64, u64),
+    has_forgotten_handlers: bool,
 }
 
 /// `supervisor` is a pidfd. Unlike a parent-death signal, it does not follow one thread.
@@ -54,7 +55,7 @@ impl<'a> Init<'a> {
             clone::close_all_but(&mut [control.as_raw_fd(), supervisor.as_raw_fd(), ruleset])?;
             // Nothing may be given a standard stream's number: the command's streams replace those.
             while rustix::io::fcntl_dupfd_cloexec(supervisor, 0)?.into_raw_fd() < 2 {}
-            clone::reset_signal_handlers();
+            clone::stop_ignoring_signals();
             Ok((clone::signal_descriptor(libc::SIGCHLD)?, clone::pages(STACK + 2 * MAX_BODY)?))
         };
         let (child_changed, memory) = detach().at(Stage::Process)?;
@@ -63,7 +64,16 @@ impl<'a> Init<'a> {
         let fds = held.each_ref().map(|fd| fd.as_ref().map(AsFd::as_fd));
         wire::send(control, &Ready::Ok(()), &fds, &[]).at(Stage::Process)?;
         let running = [const { None }; MAX_COMMANDS];
-        Ok(Self { blueprint, control, child_changed, terminal, memory, running, orphans: (0, 0) })
+        Ok(Self {
+            blueprint,
+            control,
+            child_changed,
+            terminal,
+            memory,
+            running,
+            orphans: (0, 0),
+            has_forgotten_handlers: false,
+        })
     }
 
     fn serve(&mut self, supervisor: BorrowedFd) -> Result<()> {
@@ -149,6 +159,10 @@ impl<'a> Init<'a> {
         let (body, table) = rest.split_at_mut_checked(spawn.body_length).ok_or(Errno::TOOBIG)?;
         wire::receive_body(self.control, body)?;
         let events = events.ok_or(Errno::PROTO)?;
+        // Just before exec a child takes signals, and in a session there are others to send them.
+        if !spawn.is_last && !std::mem::replace(&mut self.has_forgotten_handlers, true) {
+            clone::forget_signal_handlers();
+        }
         let (streams, terminal) =
             ([input, output, errors], self.terminal.as_ref().map(AsFd::as_fd));
         let slot = self.running.iter_mut().find(|slot| slot.is_none());

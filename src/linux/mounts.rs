@@ -38,6 +38,7 @@ pub fn enter_new_root(
         move_mount(&root, c"", CWD, BUILD_SITE, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
         fs::mkdirat(&root, c"proc", 0o755.into())?;
         let store = open(root.as_fd(), c"proc", OFlags::empty())?;
+        rustix::process::fchdir(&store)?;
         Ok(Site { root, store, ruleset, before_read_only: configure_proc })
     };
     let site = open_site().at(Stage::Root)?;
@@ -62,6 +63,15 @@ fn open(from: BorrowedFd, path: &CStr, flags: OFlags) -> Result<OwnedFd> {
         fs::Mode::empty(),
         ResolveFlags::NO_SYMLINKS,
     )
+}
+
+fn attributes(mode: Mode) -> u64 {
+    MOUNT_ATTR_NOSUID
+        | match mode {
+            Mode::Writable => MOUNT_ATTR_NODEV,
+            Mode::ReadOnly => MOUNT_ATTR_NODEV | MOUNT_ATTR_RDONLY,
+            Mode::Devices => MOUNT_ATTR_RDONLY,
+        }
 }
 
 /// An option with an empty value is a flag.
@@ -92,14 +102,17 @@ impl Site<'_> {
                     .then_some(())
                     .ok_or(Errno::NOSPC)
             }
+            Step::Bind { source, target, .. } => {
+                rustix::mount::mount_bind_recursive(&**source, &**target)
+            }
+            Step::Seal(mode) => {
+                restrict_mount(self.root.as_fd(), attributes(*mode), 0, true)?;
+                restrict_mount(self.root.as_fd(), 0, MOUNT_ATTR_RDONLY, false)
+            }
+            Step::SealRoot => restrict_mount(self.root.as_fd(), MOUNT_ATTR_RDONLY, 0, false),
             Step::Mount { source, target, mode, rights } => {
                 let mount = self.detached(source)?;
-                let attributes = match mode {
-                    Mode::Writable => MOUNT_ATTR_NODEV,
-                    Mode::ReadOnly => MOUNT_ATTR_NODEV | MOUNT_ATTR_RDONLY,
-                    Mode::Devices => MOUNT_ATTR_RDONLY,
-                };
-                restrict_mount(mount.as_fd(), attributes | MOUNT_ATTR_NOSUID, true)?;
+                restrict_mount(mount.as_fd(), attributes(*mode), 0, true)?;
                 let target = open(self.root.as_fd(), target, OFlags::NOFOLLOW)?;
                 let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH
                     | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
@@ -140,7 +153,6 @@ impl Site<'_> {
     }
 
     fn enter(&self) -> Result<()> {
-        restrict_mount(self.root.as_fd(), MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV, false)?;
         rustix::process::fchdir(&self.root)?;
         rustix::process::pivot_root(c".", c".")?;
         rustix::mount::unmount(c".", UnmountFlags::DETACH)

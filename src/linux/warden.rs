@@ -61,7 +61,7 @@ fn start<'a>(
 ) -> std::result::Result<(clone::Process, Option<OwnedFd>), Failure> {
     // Out of reach of a signal to the supervisor's whole group.
     process::setsid().at(Stage::Process)?;
-    clone::reset_signal_handlers();
+    clone::stop_ignoring_signals();
     let mut children = None;
     if blueprint.plan.root.is_none() {
         process::set_child_subreaper(Some(process::getpid())).at(Stage::Process)?;

@@ -173,7 +173,8 @@ impl Mediator {
             OPTIONAL_FILES.iter().filter_map(|it| glob::Pattern::new(it).ok()).collect()
         });
         let is_argument = self.setup.arguments.iter().any(|it| self.policy.cwd.join(it) == path);
-        let probe = !is_argument && (only_looks || OPTIONAL.iter().any(|it| it.matches_path(path)));
+        let probe =
+            !is_argument && (only_looks || OPTIONAL.iter().any(|it| it.matches(&verdict.target)));
         self.journal.deny(Denial { probe, ..Denial::new(operation, verdict) });
     }
 

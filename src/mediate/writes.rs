@@ -218,7 +218,7 @@ impl Mediator {
 
     fn may_move(&self, name: &Name) -> bool {
         let files = &self.policy.files;
-        !files.leads_to_restriction(&name.path) && !files.rules.contains_key(&name.path)
+        !files.leads_to_restriction(&name.path) && files.rules.get(&name.path).is_none()
     }
 
     /// Both ends of a rename or link, if it is ours to make. Nothing crosses into or out of git's.

@@ -1,11 +1,11 @@
 //! Choosing, for each guarantee, the mechanism that keeps it on this kernel.
 
 use super::filter::{Arch, Filter};
-use super::rights::{self, Grant, List, Rights};
+use super::rights::{self, Grant, List};
 use super::traps::{TRUNCATING_READS, Traps};
 use super::{Setup, bpf, cannot_keep, root};
 use crate::error::{ErrorKind, Result};
-use crate::policy::{GENERATED_FILES, Policy};
+use crate::policy::Policy;
 use crate::profile::{GitAccess, Guarantee, Limit};
 use crate::text::quoted;
 use libc::sock_filter;
@@ -112,11 +112,7 @@ impl Plan {
         let grants = if bare {
             rights::without_mounts(policy, scratch, list)
         } else {
-            let generated = GENERATED_FILES.iter().map(|path| Grant::new(path, Rights::READ));
-            rights::programs(policy)
-                .chain(generated)
-                .chain([Grant::new("/", Rights::LIST)])
-                .collect()
+            rights::behind_mounts(policy)
         };
         Ok(Self {
             root: (!bare).then(|| root::steps(policy, setup, host.is_root)),

@@ -11,6 +11,7 @@ pub mod linux;
 pub mod rights;
 #[cfg(target_os = "linux")]
 pub mod root;
+pub mod seatbelt;
 #[cfg(target_os = "linux")]
 pub mod syscalls;
 #[cfg(target_os = "linux")]

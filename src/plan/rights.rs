@@ -54,8 +54,20 @@ pub fn of(access: Access, policy: &Policy) -> Rights {
     }
 }
 
-pub fn programs(policy: &Policy) -> impl Iterator<Item = Grant> {
+fn programs(policy: &Policy) -> impl Iterator<Item = Grant> {
     policy.exec.allow.iter().flatten().map(|(path, _)| Grant::new(path, Rights::EXECUTE))
+}
+
+/// The rules for a root that holds only what is granted. The one on the root does not extend to
+/// the same files reached through the host's mounts, as by an inherited descriptor.
+pub fn behind_mounts(policy: &Policy) -> Vec<Grant> {
+    let by_path = policy
+        .files
+        .rules
+        .iter()
+        .filter(|(_, it)| matches!(it.access, Access::Scratch | Access::Device));
+    let by_path = by_path.map(|(path, rule)| Grant::new(path, of(rule.access, policy)));
+    by_path.chain(programs(policy)).chain([Grant::new("/", of(Access::Read, policy))]).collect()
 }
 
 /// Lists a directory of the host.
@@ -67,7 +79,7 @@ pub fn without_mounts(policy: &Policy, scratch: Option<&Path>, list: List) -> Ve
         MACHINE_FACTS.iter().map(|it| Grant::new(it, Rights::READ)).collect();
     grants.extend(programs(policy));
     grants.extend(scratch.map(|dir| Grant::new(dir, of(Access::Scratch, policy))));
-    for (path, rule) in &policy.files.rules {
+    for (path, rule) in policy.files.rules.iter() {
         if rule.access.shows_host() && path.parent().is_some() {
             grant_around(policy, path, of(rule.access, policy), list, &mut grants);
         }
@@ -101,7 +113,7 @@ fn grant_around(policy: &Policy, dir: &Path, rights: Rights, list: List, grants:
     }
     if throughout != rights {
         for child in list(dir).unwrap_or_default() {
-            if !files.rules.contains_key(&child) && !fixed.contains(&child) {
+            if files.rules.get(&child).is_none() && !fixed.contains(&child) {
                 grant_around(policy, &child, rights - throughout, list, grants);
             }
         }

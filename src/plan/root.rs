@@ -6,10 +6,12 @@
 
 use super::rights::{self, Rights};
 use super::{Setup, c_path};
-use crate::policy::{Access, GENERATED_FILES, Policy, Rule};
+use crate::policy::paths::is_within;
+use crate::policy::{Access, GENERATED_FILES, PathMap, Policy, Rule};
 use crate::profile::Guarantee;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::ffi::{CStr, CString};
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 /// Where the new root is mounted while it is built: a place that no grant can need.
@@ -34,10 +36,35 @@ const ROOT_ONLY: [&str; 7] = [
 /// Paths are relative to the new root.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Step {
-    Directory { path: CString, mode: u32 },
-    File { path: CString, mode: u32, contents: Vec<u8> },
-    Link { path: CString, target: CString },
-    Mount { source: Source, target: CString, mode: Mode, rights: Rights },
+    Directory {
+        path: CString,
+        mode: u32,
+    },
+    File {
+        path: CString,
+        mode: u32,
+        contents: Vec<u8>,
+    },
+    Link {
+        path: CString,
+        target: CString,
+    },
+    Mount {
+        source: Source,
+        target: CString,
+        mode: Mode,
+        rights: Rights,
+    },
+    /// A mount in one call rather than ten, for paths that no run can tamper with. It starts with
+    /// the mode of its source, which is absolute or relative to the store. Its target is absolute.
+    Bind {
+        source: CString,
+        target: CString,
+        is_optional: bool,
+    },
+    /// Gives this mode to every mount so far, but for the root itself.
+    Seal(Mode),
+    SealRoot,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -69,9 +96,13 @@ enum Area {
 struct Builder<'a> {
     policy: &'a Policy,
     setup: &'a Setup,
+    /// Directories, files and links. They come first, so that mounts can be reordered.
+    made_steps: Vec<Step>,
+    /// The system's own read-only paths and devices, which are bound and sealed in bulk.
+    bulk: [Vec<Step>; 2],
     steps: Vec<Step>,
-    areas: BTreeMap<&'a Path, Area>,
-    made: HashSet<PathBuf>,
+    areas: PathMap<Area>,
+    made: foldhash::HashSet<OsString>,
     stored: usize,
 }
 
@@ -80,10 +111,12 @@ fn inside(path: &Path) -> &Path {
 }
 
 pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step> {
-    let areas = [(Path::new("/"), Area::Own(PathBuf::new(), Access::Empty))].into();
-    let mut root =
-        Builder { policy, setup, steps: Vec::new(), areas, made: HashSet::new(), stored: 0 };
-    root.steps.push(Step::File { path: c"proc/mask".into(), mode: 0, contents: Vec::new() });
+    let areas = PathMap::from_iter([("/".into(), Area::Own(PathBuf::new(), Access::Empty))]);
+    let mut root = {
+        let (made_steps, bulk, steps, made) = Default::default();
+        Builder { policy, setup, made_steps, bulk, steps, areas, made, stored: 0 }
+    };
+    root.made_steps.push(Step::File { path: c"proc/mask".into(), mode: 0, contents: Vec::new() });
     for (path, rule) in policy.files.rules.iter().filter(|(path, _)| path.parent().is_some()) {
         root.add_rule(path, rule);
     }
@@ -106,22 +139,34 @@ pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step> {
     for (path, contents) in &setup.replaced_files {
         root.add_file(path, contents.clone());
     }
-    root.mount(Source::Processes, "proc".as_ref(), Mode::ReadOnly, Rights::LIST | Rights::READ);
+    // Scratch and the like have their own mounts by now.
+    root.steps.push(Step::SealRoot);
+    root.mount(Source::Processes, "proc".as_ref(), Mode::ReadOnly, Rights::empty());
     for name in ROOT_ONLY.iter().filter(|_| is_root) {
-        root.mount(
-            Source::Store(c"mask".into()),
-            &Path::new("proc").join(name),
-            Mode::ReadOnly,
-            Rights::empty(),
-        );
+        root.steps.push(bind(c"mask".into(), &Path::new("/proc").join(name), true));
     }
-    root.steps
+    let [read_only, devices] = root.bulk;
+    [
+        root.made_steps,
+        read_only,
+        vec![Step::Seal(Mode::ReadOnly)],
+        devices,
+        vec![Step::Seal(Mode::Devices)],
+        root.steps,
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
-impl<'a> Builder<'a> {
-    fn area_of(&self, path: &Path) -> (&'a Path, &Area) {
-        let found = path.ancestors().find_map(|above| self.areas.get_key_value(above));
-        found.map(|(at, area)| (*at, area)).expect("the root is an area")
+fn bind(source: CString, target: &Path, is_optional: bool) -> Step {
+    let target = [BUILD_SITE.to_bytes(), target.as_os_str().as_encoded_bytes()].concat();
+    Step::Bind { source, target: c_path(OsStr::from_bytes(&target)), is_optional }
+}
+
+impl Builder<'_> {
+    fn area_of(&self, path: &Path) -> (&Path, &Area) {
+        self.areas.nearest(path).expect("the root is an area")
     }
 
     /// Where to make `path`, with its parents made, unless it is the host's and so already there.
@@ -129,15 +174,20 @@ impl<'a> Builder<'a> {
         let (at, Area::Own(backing, access)) = self.area_of(path) else { return None };
         let (mut made, mode) =
             (backing.clone(), if *access == Access::Deny { 0o111 } else { 0o755 });
-        let below = path.strip_prefix(at).ok()?;
-        for name in below.parent()? {
+        let below = path.as_os_str().as_bytes().get(at.as_os_str().len()..)?;
+        let mut names = below
+            .split(|&byte| byte == b'/')
+            .filter(|name| !name.is_empty())
+            .map(OsStr::from_bytes);
+        let last = names.next_back()?;
+        for name in names {
             made.push(name);
-            if self.made.insert(made.clone()) {
-                self.steps.push(Step::Directory { path: c_path(&made), mode });
+            if self.made.insert(made.clone().into()) {
+                self.made_steps.push(Step::Directory { path: c_path(&made), mode });
             }
         }
-        made.push(below.file_name()?);
-        self.made.insert(made.clone()).then_some(made)
+        made.push(last);
+        self.made.insert(made.clone().into()).then_some(made)
     }
 
     fn mount(&mut self, source: Source, target: &Path, mode: Mode, rights: Rights) {
@@ -153,14 +203,14 @@ impl<'a> Builder<'a> {
 
     fn store_directory(&mut self, mode: u32) -> (Source, PathBuf) {
         let (source, path) = self.store();
-        self.steps.push(Step::Directory { path: c_path(&path), mode });
+        self.made_steps.push(Step::Directory { path: c_path(&path), mode });
         (source, path)
     }
 
     fn add_mount_point(&mut self, path: &Path, is_directory: bool) {
         if let Some(path) = self.prepare(path).map(c_path) {
             let file = |path| Step::File { path, mode: 0, contents: Vec::new() };
-            self.steps.push(if is_directory {
+            self.made_steps.push(if is_directory {
                 Step::Directory { path, mode: 0o755 }
             } else {
                 file(path)
@@ -168,8 +218,9 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn add_rule(&mut self, path: &'a Path, rule: &Rule) {
-        let (Area::Host(above) | Area::Own(_, above)) = *self.area_of(path).1;
+    fn add_rule(&mut self, path: &Path, rule: &Rule) {
+        let (area, &(Area::Host(above) | Area::Own(_, above))) = self.area_of(path);
+        let is_on_root = area.as_os_str() == "/";
         let is_read_only = |access| matches!(access, Access::Read | Access::Protect);
         match rule.access {
             Access::Deny if !above.shows_host() => return,
@@ -177,10 +228,13 @@ impl<'a> Builder<'a> {
             access if is_read_only(access) && is_read_only(above) => return,
             _ => self.add_mount_point(path, rule.is_directory()),
         }
-        let rights = rights::of(rule.access, self.policy);
+        // The rule on the root lets all that is mounted be read. Scratch and devices get theirs by path.
+        let has_own_rule = matches!(rule.access, Access::Write | Access::Socket);
+        let rights =
+            if has_own_rule { rights::of(rule.access, self.policy) } else { Rights::empty() };
         let own = |root: &mut Self, permissions, mode| {
             let (source, backing) = root.store_directory(permissions);
-            root.areas.insert(path, Area::Own(backing, rule.access));
+            root.areas.insert(path.into(), Area::Own(backing, rule.access));
             (source, mode)
         };
         let (source, mode) = match rule.access {
@@ -199,9 +253,18 @@ impl<'a> Builder<'a> {
                 (Source::Host(c_path(path)), Mode::ReadOnly)
             }
         };
-        self.mount(source, path, mode, rights);
+        let is_systems = rule.origin.is_from("system") && !is_within(path, &self.policy.cwd);
+        match (source, mode) {
+            (Source::Host(source), Mode::ReadOnly | Mode::Devices) if is_on_root && is_systems => {
+                self.bulk[usize::from(mode == Mode::Devices)].push(bind(source, path, false));
+            }
+            (Source::Store(source), Mode::Writable) if is_on_root => {
+                self.steps.push(bind(source, path, false))
+            }
+            (source, _) => self.mount(source, path, mode, rights),
+        }
         if rule.access.shows_host() {
-            self.areas.insert(path, Area::Host(rule.access));
+            self.areas.insert(path.into(), Area::Host(rule.access));
         }
         if rule.access == Access::Write {
             self.fix_names(path);
@@ -219,7 +282,7 @@ impl<'a> Builder<'a> {
                 self.mount(Source::Host(c_path(kept)), &upper, Mode::Writable, Rights::empty())
             }
             None => {
-                self.steps.extend(["upper", "work"].map(|name| Step::Directory {
+                self.made_steps.extend(["upper", "work"].map(|name| Step::Directory {
                     path: c_path(upper.join(name)),
                     mode: layer.mode,
                 }))
@@ -288,18 +351,18 @@ impl<'a> Builder<'a> {
 
     fn add_link(&mut self, path: &Path, target: &Path) {
         let is_generated = !self.policy.waives(Guarantee::Network)
-            && GENERATED_FILES.iter().any(|it| path == Path::new(it));
+            && GENERATED_FILES.iter().any(|it| path.as_os_str() == *it);
         if !is_generated && let Some(path) = self.prepare(path) {
-            self.steps.push(Step::Link { path: c_path(path), target: c_path(target) });
+            self.made_steps.push(Step::Link { path: c_path(path), target: c_path(target) });
         }
     }
 
     fn add_file(&mut self, path: &Path, contents: Vec<u8>) {
         if let Some(path) = self.prepare(path) {
-            return self.steps.push(Step::File { path: c_path(path), mode: 0o644, contents });
+            return self.made_steps.push(Step::File { path: c_path(path), mode: 0o644, contents });
         }
         let (source, stored) = self.store();
-        self.steps.push(Step::File { path: c_path(stored), mode: 0o644, contents });
+        self.made_steps.push(Step::File { path: c_path(stored), mode: 0o644, contents });
         self.mount(source, path, Mode::ReadOnly, Rights::empty());
     }
 }
@@ -313,14 +376,19 @@ impl Step {
             }
             Self::Mount { source: Source::Host(path), .. } => path,
             Self::Mount { target, .. } => target,
+            Self::Bind { target, .. } => &target.as_c_str()[BUILD_SITE.count_bytes()..],
+            Self::Seal(_) | Self::SealRoot => c"",
         }
     }
 
     /// Whether the step only covers a file that this host may not have.
     pub fn is_optional(&self) -> bool {
-        let Self::Mount { target, source: Source::Store(_), .. } = self else { return false };
-        let target = target.to_str().unwrap_or_default();
-        GENERATED_FILES.iter().any(|it| it[1..] == *target)
-            || target.strip_prefix("proc/").is_some_and(|name| ROOT_ONLY.contains(&name))
+        match self {
+            Self::Mount { target, .. } => {
+                GENERATED_FILES.iter().any(|it| it.as_bytes()[1..] == *target.to_bytes())
+            }
+            Self::Bind { is_optional, .. } => *is_optional,
+            _ => false,
+        }
     }
 }

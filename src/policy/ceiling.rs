@@ -49,7 +49,7 @@ impl Policy {
             let asked = format!("the working directory {}", quoted(&self.cwd));
             return Err(exceeds(asked, name(bound(&self.cwd))));
         }
-        for (path, rule) in &mut self.files.rules {
+        for (path, rule) in self.files.rules.iter_mut() {
             let limit = bound(path);
             let fits = match (rule.access, limit.map(|limit| limit.access)) {
                 // Scratch over the host's files would put the run's own in their place.
@@ -66,7 +66,7 @@ impl Policy {
             }
         }
         // The ceiling's narrower rules inside what was granted.
-        for (path, limit) in &ceiling.files.rules {
+        for (path, limit) in ceiling.files.rules.iter() {
             if self.files.access(path).is_some_and(|mine| !limit.access.includes(mine)) {
                 let access =
                     if limit.access.is_readable() { Access::Protect } else { Access::Deny };
@@ -91,7 +91,7 @@ impl Policy {
                 let narrower =
                     ceiling.files.below(&dir.path).filter(|it| it.1.access > Access::Write);
                 for (path, limit) in narrower {
-                    self.files.rules.entry(path.clone()).or_insert_with(|| limit.clone());
+                    self.files.add(path.clone(), limit.clone());
                 }
             }
         }

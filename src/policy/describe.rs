@@ -29,7 +29,7 @@ impl Policy {
             lines.push(Line { kind, value, origin: origin.clone() })
         };
         let text = |path: &Path| path.to_string_lossy().into_owned();
-        for (path, rule) in &self.files.rules {
+        for (path, rule) in self.files.rules.iter() {
             add(rule.access.name(), text(path), &rule.origin);
         }
         if self.git.access == GitAccess::Commit {
@@ -112,7 +112,9 @@ impl Policy {
             .chain(self.waived.get(&Guarantee::Sockets))
             .chain(network.allow.iter().map(|it| &it.1))
             .chain(network.host_ports.iter().chain(&network.publish).map(|it| &it.1))
-            .chain(files.with(Access::Socket).map(|path| &files.rules[path].origin))
+            .chain(
+                files.rules.values().filter(|it| it.access == Access::Socket).map(|it| &it.origin),
+            )
             .next()?;
         let granted =
             files.rules.values().filter(|it| it.access.is_readable()).map(|it| &it.origin);

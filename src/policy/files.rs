@@ -1,10 +1,10 @@
 //! The filesystem rules of a policy, by real path, and which of them governs a path.
 
+use super::PathMap;
 use super::paths::{Kind, Node};
 use crate::profile::Origin;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 /// What a rule makes of its path, from the widest to the strictest.
@@ -68,8 +68,7 @@ impl Rule {
 
 #[derive(Debug, Clone, Default)]
 pub struct Files {
-    /// Parents sort before their children.
-    pub rules: BTreeMap<PathBuf, Rule>,
+    pub rules: PathMap<Rule>,
     /// Links that lead to grants, which the run needs in order to find them.
     pub links: BTreeMap<PathBuf, PathBuf>,
     /// Links that lead to restricted paths. Removing one would free its target in the next run.
@@ -87,8 +86,7 @@ impl Files {
 
     /// The most specific rule at or above the real path `path`.
     pub fn governing(&self, path: &Path) -> Option<(&Path, &Rule)> {
-        let found = path.ancestors().find_map(|above| self.rules.get_key_value(above));
-        found.map(|(path, rule)| (path.as_path(), rule))
+        self.rules.nearest(path)
     }
 
     pub fn access(&self, path: &Path) -> Option<Access> {
@@ -105,8 +103,7 @@ impl Files {
 
     /// The rules strictly below `dir`.
     pub fn below<'a>(&'a self, dir: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Rule)> {
-        let after = self.rules.range::<Path, _>((Bound::Excluded(dir), Bound::Unbounded));
-        after.take_while(move |(path, _)| path.starts_with(dir))
+        self.rules.below(dir)
     }
 
     /// The paths of the rules that give `access`.

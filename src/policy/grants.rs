@@ -1,13 +1,12 @@
 //! Turning the paths that profiles name into rules on real paths.
 
-use super::Caller;
 use super::files::{Access, Files, Rule};
 use super::globs::{Globber, could_be_opened_up};
-use super::paths::{Kind, Resolved, Resolver, is_glob};
+use super::paths::{Kind, Resolved, Resolver, is_glob, is_within};
+use super::{Caller, PathMap};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::profile::{Layer, Origin};
 use crate::text::quoted;
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -32,7 +31,9 @@ impl Wanted {
     fn misfit(&self) -> Option<&'static str> {
         use {Access::*, Kind::Directory};
         match (self.access, self.at.node.map(|node| node.kind)) {
-            _ if self.at.path.starts_with("/proc") => Some("is in /proc, which is the run's own"),
+            _ if is_within(&self.at.path, "/proc".as_ref()) => {
+                Some("is in /proc, which is the run's own")
+            }
             (Deny | Protect, _) | (Scratch, None | Some(Directory)) => None,
             (Scratch, _) => Some("is not a directory"),
             (_, None) => Some("does not exist; create it, or list it in [filesystem.optional]"),
@@ -56,7 +57,7 @@ pub struct Grants<'a> {
     globber: Globber,
     wanted: Vec<Wanted>,
     /// Trees where a run, this one or an earlier one, may have planted a link.
-    untrusted: HashSet<PathBuf>,
+    untrusted: PathMap<()>,
     /// Paths that no rule may leave more open than this.
     reserved: Vec<Wanted>,
 }
@@ -69,14 +70,14 @@ impl<'a> Grants<'a> {
             cwd,
             resolver: Resolver::default(),
             globber: Globber::default(),
-            wanted: Vec::new(),
-            untrusted: workspaces.map(Path::to_owned).collect(),
+            wanted: Vec::with_capacity(128),
+            untrusted: workspaces.map(|dir| (dir.to_owned(), ())).collect(),
             reserved: Vec::new(),
         }
     }
 
     pub fn is_untrusted(&self, path: &Path) -> bool {
-        path.ancestors().any(|dir| self.untrusted.contains(dir))
+        self.untrusted.nearest(path).is_some()
     }
 
     pub fn add_layer(&mut self, layer: &Layer) -> Result<()> {
@@ -160,11 +161,14 @@ impl<'a> Grants<'a> {
             Err(error) if restricts && error.raw_os_error() == Some(libc::ELOOP) => return Ok(()),
             Err(error) => return Err(error).or_refuse(ErrorKind::Policy, origin),
         };
+        if optional && at.node.is_none() && access != Access::Scratch {
+            return Ok(());
+        }
         let wanted = Wanted { at, access, origin, optional };
         match wanted.misfit() {
             Some(_) if optional => return Ok(()),
             Some(cause) => return Err(wanted.refusal(cause)),
-            None if access == Access::Write => _ = self.untrusted.insert(wanted.at.path.clone()),
+            None if access == Access::Write => self.untrusted.insert(wanted.at.path.clone(), ()),
             None => {}
         }
         self.wanted.push(wanted);
@@ -290,7 +294,7 @@ fn reserve(files: &mut Files, mut wanted: Wanted) {
     let open = |access: Access| access.shows_host() && access < wanted.access;
     let is_open =
         |access| open(access) && (wanted.access == Access::Deny || access == Access::Write);
-    for (_, rule) in files.rules.iter_mut().filter(|(at, _)| at.starts_with(&path)) {
+    for (_, rule) in files.rules.iter_mut().filter(|(at, _)| is_within(at, &path)) {
         if is_open(rule.access) {
             (rule.access, rule.origin) = (wanted.access, wanted.origin.clone());
         }

@@ -13,6 +13,7 @@ mod globs;
 mod grants;
 mod judge;
 mod network;
+mod path_map;
 pub(crate) mod paths;
 mod program;
 
@@ -22,6 +23,7 @@ pub(crate) use files::{Access, Files, Rule};
 pub(crate) use judge::GENERATED_FILES;
 pub use judge::{Operation, Verdict};
 pub(crate) use network::Network;
+pub(crate) use path_map::PathMap;
 pub(crate) use program::Program;
 
 use crate::error::{Context, ErrorKind, Result};
@@ -64,7 +66,12 @@ impl Caller {
 
     /// A profile's `path` as a directory to start from, and the rest.
     fn split<'a>(&'a self, path: &'a Path, cwd: &'a Path) -> (&'a Path, &'a Path) {
-        path.strip_prefix("~").map_or((cwd, path), |rest| (&self.home, rest))
+        let in_home = path
+            .as_os_str()
+            .as_encoded_bytes()
+            .starts_with(b"~")
+            .then(|| path.strip_prefix("~").ok());
+        in_home.flatten().map_or((cwd, path), |rest| (&self.home, rest))
     }
 
     fn absolute(&self, path: &Path, cwd: &Path) -> PathBuf {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -77,7 +78,7 @@ enum Entry {
 /// Resolves paths, looking at each component once.
 #[derive(Default)]
 pub struct Resolver {
-    seen: HashMap<OsString, Entry>,
+    seen: HashMap<OsString, Entry, foldhash::fast::RandomState>,
 }
 
 impl Resolver {
@@ -97,8 +98,19 @@ impl Resolver {
 
     /// Follows the absolute `path` as the kernel would.
     pub fn resolve(&mut self, path: &Path) -> io::Result<Resolved> {
-        let mut resolved = Resolved { path: "/".into(), ..Resolved::default() };
-        if self.walk(path, &mut resolved)?
+        let mut resolved = Resolved {
+            path: PathBuf::with_capacity(path.as_os_str().len()),
+            ..Resolved::default()
+        };
+        // Most paths are in a directory that is already known to be real.
+        let known = parents(path)
+            .nth(1)
+            .filter(|parent| matches!(self.seen.get(parent.as_os_str()), Some(Entry::Node(_))));
+        let start = known.map_or(OsStr::new("/"), Path::as_os_str);
+        resolved.path.push(start);
+        let rest = path.as_os_str().as_bytes().get(start.len()..).unwrap_or_default();
+        let rest = OsStr::from_bytes(rest.strip_prefix(b"/").unwrap_or(rest));
+        if self.walk(rest.as_ref(), &mut resolved)?
             && let Entry::Node(node) = self.entry(&resolved.path)?
         {
             resolved.node = Some(node);
@@ -161,6 +173,21 @@ impl Resolver {
         }
         Ok(exists)
     }
+}
+
+/// `path`, which is absolute and real, and each directory above it. Unlike `Path::ancestors` this
+/// does not parse components, which was a quarter of the time to resolve a policy.
+pub fn parents(path: &Path) -> impl Iterator<Item = &Path> {
+    let bytes = path.as_os_str().as_bytes();
+    let ends = (0..bytes.len()).rev().filter(move |&at| bytes[at] == b'/' && bytes.len() > 1);
+    [path].into_iter().chain(ends.map(|end| Path::new(OsStr::from_bytes(&bytes[..end.max(1)]))))
+}
+
+/// Whether the real path `path` is `dir` or below it.
+pub fn is_within(path: &Path, dir: &Path) -> bool {
+    let (path, dir) = (path.as_os_str().as_bytes(), dir.as_os_str().as_bytes());
+    path.strip_prefix(dir)
+        .is_some_and(|rest| rest.first().is_none_or(|&next| next == b'/') || dir == b"/")
 }
 
 pub fn is_missing(error: &io::Error) -> bool {

@@ -4,8 +4,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 const CHUNK: usize = 64 << 10;
 /// More than a pipe or terminal holds. In a session, a background process may never stop writing.
@@ -16,11 +16,13 @@ const MOST_LEFT_OVER: usize = 2 << 20;
 pub struct Budget {
     limit: Option<u64>,
     used: AtomicU64,
+    /// Streams that have been cut, kept open so that the command is killed and does not see EPIPE.
+    cut: Mutex<Vec<OwnedFd>>,
 }
 
 impl Budget {
     pub fn new(limit: Option<u64>) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicU64::new(0) })
+        Arc::new(Self { limit, ..Self::default() })
     }
 
     pub fn is_passed(&self) -> bool {
@@ -41,7 +43,11 @@ impl Budget {
             limit.saturating_sub(self.used.fetch_add(length as u64, Relaxed))
         });
         bytes.truncate(start + room.min(length as u64) as usize);
-        (!self.is_passed()).then_some(length)
+        if self.is_passed() {
+            crate::journal::lock(&self.cut).extend(source.try_clone());
+            return None;
+        }
+        Some(length)
     }
 }
 

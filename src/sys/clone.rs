@@ -147,12 +147,15 @@ pub fn install(fd: BorrowedFd, number: RawFd) -> Result<()> {
     check(unsafe { libc::dup2(fd.as_raw_fd(), number) }).map(drop)
 }
 
-/// Forgets the caller's signal handlers. What it ignored stays ignored, as across exec, except
-/// SIGPIPE, which Rust ignores for itself, and SIGCHLD, which init needs.
-pub fn reset_signal_handlers() {
+/// Rust ignores SIGPIPE, which a command must not inherit, and a caller may ignore SIGCHLD.
+pub fn stop_ignoring_signals() {
+    let _ = [libc::SIGPIPE, libc::SIGCHLD].map(|signal| set_handler(signal, libc::SIG_DFL));
+}
+
+/// Forgets the caller's signal handlers. What it ignored stays ignored, as across exec.
+pub fn forget_signal_handlers() {
     for signal in 1..=libc::SIGRTMAX() {
-        let was_ignored = set_handler(signal, libc::SIG_DFL) == Ok(libc::SIG_IGN);
-        if was_ignored && signal != libc::SIGPIPE && signal != libc::SIGCHLD {
+        if set_handler(signal, libc::SIG_DFL) == Ok(libc::SIG_IGN) {
             let _ = set_handler(signal, libc::SIG_IGN);
         }
     }

@@ -9,11 +9,11 @@ pub fn unshare(namespaces: libc::c_int) -> Result<()> {
     check(unsafe { libc::unshare(namespaces & !libc::CLONE_FILES) }).map(drop)
 }
 
-/// Sets `attributes` on `mount`, or on all the tree at `mount`, and stops propagation into it.
-pub fn restrict_mount(mount: BorrowedFd, attributes: u64, recursive: bool) -> Result<()> {
+/// Changes attributes of `mount`, or of all the tree at `mount`, and stops propagation into it.
+pub fn restrict_mount(mount: BorrowedFd, set: u64, clear: u64, recursive: bool) -> Result<()> {
     let change = libc::mount_attr {
-        attr_set: attributes,
-        attr_clr: 0,
+        attr_set: set,
+        attr_clr: clear,
         propagation: libc::MS_PRIVATE,
         userns_fd: 0,
     };

@@ -5,6 +5,8 @@
 pub mod clone;
 #[cfg(target_os = "linux")]
 pub mod confine;
+#[cfg(target_os = "macos")]
+pub mod darwin;
 #[cfg(target_os = "linux")]
 pub mod notify;
 pub mod signals;
