@@ -36,6 +36,12 @@ pub struct Output {
     pub stderr: Vec<u8>,
 }
 
+impl From<Box<Report>> for Output {
+    fn from(refusal: Box<Report>) -> Self {
+        Self { report: *refusal, stdout: Vec::new(), stderr: Vec::new() }
+    }
+}
+
 impl Command {
     /// A command under the default policy. For another, see [`Sandbox::command`].
     pub fn new(program: impl AsRef<OsStr>) -> Self {
@@ -102,34 +108,48 @@ impl Command {
         self
     }
 
-    pub(crate) fn launch(&mut self, defaults: [Source; 3]) -> Result<Launched> {
+    /// Adds a label to the command's audit records.
+    pub fn label(&mut self, name: impl Into<String>, value: impl Into<String>) -> &mut Self {
+        self.invocation.labels.insert(name.into(), value.into());
+        self
+    }
+
+    /// Takes secrets out of the command's output, which is then passed on a line at a time.
+    pub fn scrub_output(&mut self, scrub: bool) -> &mut Self {
+        self.invocation.scrubs_output = scrub;
+        self
+    }
+
+    fn launch(&mut self, defaults: [Source; 3]) -> std::result::Result<Launched, Box<Report>> {
         let mut chosen = self.stdio.iter_mut().map(Option::take);
         self.invocation
             .launch(defaults.map(|default| chosen.next().flatten().unwrap_or(Stdio(default))))
     }
 
-    fn run(&mut self, defaults: [Source; 3]) -> Output {
-        self.launch(defaults).map_or_else(|error| self.invocation.refused(error), Launched::wait)
+    /// Starts the command as [`Command::output`] would.
+    pub(crate) fn launch_capturing(&mut self) -> std::result::Result<Launched, Box<Report>> {
+        for stdio in self.stdio[1..].iter_mut() {
+            stdio.take_if(|stdio| matches!(stdio.0, Source::Piped));
+        }
+        self.launch([Source::Null, Source::Capture, Source::Capture])
     }
 
     /// Runs the command to its end, by default with the caller's streams.
     pub fn status(&mut self) -> Report {
-        self.run([Source::Inherit, Source::Inherit, Source::Inherit]).report
+        self.launch([Source::Inherit, Source::Inherit, Source::Inherit])
+            .map_or_else(|refusal| *refusal, |it| it.wait().report)
     }
 
     /// Runs the command to its end, by default with no input, and keeps its output.
     pub fn output(&mut self) -> Output {
-        for stdio in self.stdio[1..].iter_mut() {
-            stdio.take_if(|stdio| matches!(stdio.0, Source::Piped));
-        }
-        self.run([Source::Null, Source::Capture, Source::Capture])
+        self.launch_capturing().map_or_else(Output::from, Launched::wait)
     }
 
     /// Starts the command, by default with the caller's streams. A thread holds its limits.
     pub fn spawn(&mut self) -> Result<Child> {
         let launched = self.launch([Source::Inherit, Source::Inherit, Source::Inherit]);
         let mut launched =
-            launched.inspect_err(|error| _ = self.invocation.refused(error.clone()))?;
+            launched.map_err(|refusal| refusal.error.expect("a refusal has an error"))?;
         let (handle, pipes) = (launched.handle(), std::mem::take(&mut launched.pipes));
         let thread = std::thread::Builder::new().spawn(move || launched.wait());
         let thread = thread

@@ -24,7 +24,8 @@ struct Entries {
     /// How many are kept of other denials, and of probes.
     kept: [usize; 2],
     overflowed: bool,
-    notes: Vec<String>,
+    /// Each with whether it matters even if the command succeeds.
+    notes: Vec<(String, bool)>,
 }
 
 #[derive(Default)]
@@ -61,20 +62,29 @@ impl Journal {
 
     /// Keeps a likely reason for the command to fail.
     pub fn note(&self, note: String) {
+        self.keep((note, false));
+    }
+
+    /// Keeps a failure that the command could not have seen.
+    pub fn warn(&self, warning: String) {
+        self.keep((warning, true));
+    }
+
+    fn keep(&self, note: (String, bool)) {
         let notes = &mut lock(&self.entries).notes;
-        if notes.len() < 8 && !notes.contains(&note) {
+        if notes.iter().filter(|it| it.1 == note.1).count() < 8 && !notes.contains(&note) {
             notes.push(note);
         }
     }
 
-    /// Takes the denials, and the notes if the command `failed`. Probes come last; among the rest,
-    /// what was refused just before the end is the likeliest to have mattered.
+    /// Takes the denials, the warnings, and the notes if the command `failed`. Probes come last;
+    /// among the rest, what was refused just before the end is the likeliest to matter.
     pub fn take(&self, failed: bool) -> (Vec<Denial>, Vec<String>) {
-        let Entries { denials, overflowed, mut notes, .. } =
-            std::mem::take(&mut *lock(&self.entries));
+        let Entries { denials, overflowed, notes, .. } = std::mem::take(&mut *lock(&self.entries));
         let mut denials: Vec<_> = denials.into_values().collect();
         denials.sort_by_key(|(latest, denial)| (denial.probe, std::cmp::Reverse(*latest)));
-        notes.retain(|_| failed);
+        let mut notes =
+            Vec::from_iter(notes.into_iter().filter(|it| failed || it.1).map(|it| it.0));
         notes
             .extend(overflowed.then(|| format!("only the first {MAX_DENIALS} denials are listed")));
         (denials.into_iter().map(|(_, denial)| denial).collect(), notes)

@@ -1,113 +1,311 @@
-//! The way from a [`Command`](crate::Command) to a running process.
+//! The way from a [`Command`](crate::Command) to a running process, and from there to its report.
 
+use crate::audit::Audit;
 use crate::command::{Handle, Output};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::plan::{Job, Setup};
 use crate::platform::Enclosure;
-use crate::policy::Policy;
+use crate::policy::{Access, Operation, Policy, exec};
+use crate::pool::Pool;
 use crate::profile::Digest;
-use crate::report::Report;
+use crate::report::{Denial, Report};
 use crate::sandbox::Sandbox;
+use crate::scrub::Scrubber;
+use crate::stage::Stage;
 use crate::supervise::{Ended, Instance, Pipes, Run, Services, Stdio, Terminal, Wiring};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+const STREAMS: &str = "cannot connect the standard streams";
 
 #[derive(Default)]
 pub struct Invocation {
     pub sandbox: Sandbox,
+    pub session: Option<Instance>,
     pub argv: Vec<OsString>,
     pub env: BTreeMap<String, String>,
     pub cwd: Option<PathBuf>,
     pub sha256: Option<Digest>,
+    pub labels: BTreeMap<String, String>,
+    pub scrubs_output: bool,
     pub forwards_signals: bool,
+}
+
+/// What is needed once a run has ended or been refused.
+#[derive(Default)]
+struct Records {
+    audit: Option<Audit>,
+    stage: Option<Stage>,
+    scrubber: Scrubber,
+    /// The program's own denial, if that is why it was refused.
+    denial: Option<Denial>,
 }
 
 pub struct Launched {
     run: Run,
     pub pipes: Pipes,
+    owns_sandbox: bool,
+    scrubs_output: bool,
+    restock: Option<(Pool, Arc<Setup>)>,
+    records: Records,
 }
 
-const STREAMS: &str = "cannot connect the standard streams";
-
 impl Invocation {
-    fn resolve(&self) -> Result<Policy> {
-        let mut sandbox = self.sandbox.clone();
-        sandbox.request.cwd = self.cwd.clone().or(sandbox.request.cwd);
-        sandbox.request.pin = self.sha256.map(|digest| (self.argv[0].clone(), digest));
-        sandbox.rules.env.set.extend(self.env.clone());
-        sandbox.resolve()
+    /// Starts the command. A refusal comes as its report.
+    pub fn launch(&self, stdio: [Stdio; 3]) -> std::result::Result<Launched, Box<Report>> {
+        let mut records = Records::default();
+        self.try_launch(stdio, &mut records).map_err(|error| self.refusal(error, records).into())
     }
 
-    pub fn launch(&self, stdio: [Stdio; 3]) -> Result<Launched> {
-        if self.argv.iter().any(|argument| argument.as_encoded_bytes().contains(&0)) {
-            return Err(ErrorKind::Usage.because("an argument has a NUL in it"));
-        }
-        let policy = Arc::new(self.resolve()?);
-        let program = policy.program(&self.argv[0], &policy.cwd, false, false)?;
+    fn refusal(&self, error: Error, mut records: Records) -> Report {
+        let mut report = Report::refused(error);
+        report.program.path = self.argv[0].to_string_lossy().into_owned();
+        report.denials.extend(records.denial.take());
+        records.stage = None;
+        records.close(&mut report);
+        report
+    }
+
+    fn try_launch(&self, stdio: [Stdio; 3], records: &mut Records) -> Result<Launched> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let policy = self.resolve(records)?;
+        let cwd = self
+            .cwd
+            .as_ref()
+            .filter(|_| self.session.is_some())
+            .map_or(policy.cwd.clone(), |dir| policy.cwd.join(dir));
+        let program = self.find_program(&policy, &cwd, records)?;
+        let scrubber = self.scrubs_output.then_some(&records.scrubber);
         let (mut wiring, streams) =
-            Wiring::new(stdio, &policy).or_refuse(ErrorKind::Usage, STREAMS)?;
-        let terminal = Terminal::new(std::mem::take(&mut wiring.terminal), self.forwards_signals);
-        let mut terminal = terminal.or_refuse(ErrorKind::Setup, STREAMS)?;
-        let setup = Arc::new(Setup {
-            arguments: if self.sandbox.explain { self.argv.clone() } else { Vec::new() },
-            pinned_script: program.path.file_name().filter(|_| program.is_script).map(Into::into),
-            guarded_streams: std::mem::take(&mut wiring.guarded),
-            terminal: terminal
-                .as_ref()
-                .map(Terminal::settings)
-                .transpose()
-                .or_refuse(ErrorKind::Setup, STREAMS)?,
-            ..self.sandbox.setup(&policy)
-        });
+            Wiring::new(stdio, &policy, scrubber).or_refuse(ErrorKind::Usage, STREAMS)?;
+        let terminal = Terminal::new(std::mem::take(&mut wiring.terminal), self.forwards_signals)
+            .or_refuse(ErrorKind::Setup, STREAMS)?;
         let (events, theirs) = UnixStream::pair().or_refuse(ErrorKind::Setup, STREAMS)?;
+        records
+            .audit
+            .iter_mut()
+            .try_for_each(|audit| audit.start(&policy, &program, &cwd, &records.scrubber))?;
         let job = Job {
-            id: 0,
+            id: NEXT_ID.fetch_add(1, Relaxed),
             program,
             argv: self.argv.clone(),
-            cwd: policy.cwd.clone(),
-            env: BTreeMap::new(),
+            cwd,
+            env: if self.session.is_some() { self.env.clone() } else { BTreeMap::new() },
             streams,
             events: theirs.into(),
-            is_last: true,
+            is_last: self.session.is_none(),
             has_terminal: terminal
                 .as_ref()
                 .is_some_and(|it| it.wants_keys && it.is_in_foreground()),
         };
+        let (pipes, mut restock) = (std::mem::take(&mut wiring.pipes), None);
         let signals = self.forwards_signals.then(Run::catch_signals).transpose()?;
-        let (enclosure, mut outlets) = Enclosure::build(&policy, &setup, Some(&job))?;
-        if let Some((terminal, private)) = terminal.as_mut().zip(outlets.terminal.take()) {
-            wiring.relays.extend(terminal.attach(private).or_refuse(ErrorKind::Setup, STREAMS)?);
-        }
-        let Sandbox { listener, approver, .. } = &self.sandbox;
-        let instance =
-            Instance::new(policy, enclosure, setup.explain, listener.clone(), approver.clone());
-        let services = Services::new(&instance, setup, outlets)
-            .or_refuse(ErrorKind::Setup, "cannot serve the sandbox")?;
-        let pipes = std::mem::take(&mut wiring.pipes);
+        let (instance, services, terminal) = match &self.session {
+            Some(session)
+                if terminal.is_some()
+                    || !wiring.guarded.is_empty() && !session.enclosure.guards_any_stream() =>
+            {
+                return Err(ErrorKind::Usage.because(
+                    "in a session, a terminal or a read-only file must come through a pipe",
+                ));
+            }
+            Some(session) => {
+                session.enclosure.spawn(&policy, &job).map(|()| (session.clone(), None, None))?
+            }
+            None => {
+                let setup =
+                    Arc::new(self.setup(&policy, &job, &wiring, terminal.as_ref(), records)?);
+                let pool = self
+                    .sandbox
+                    .pool
+                    .as_ref()
+                    .filter(|_| !wiring.has_files && Pool::can_hold(&policy, &setup));
+                restock = pool.map(|pool| (pool.clone(), setup.clone()));
+                self.start_sandbox(policy, setup, pool, &job, &mut wiring, terminal)?
+            }
+        };
+        let run = Run::start(instance, services, (job, events), wiring, terminal, signals)?;
+        let (owns_sandbox, scrubs_output) = (self.session.is_none(), self.scrubs_output);
         Ok(Launched {
-            run: Run::start(instance, Some(services), (job, events), wiring, terminal, signals)?,
+            run,
             pipes,
+            owns_sandbox,
+            scrubs_output,
+            restock,
+            records: std::mem::take(records),
         })
     }
 
-    pub fn refused(&self, error: Error) -> Output {
-        let mut report = Report::refused(error);
-        report.program.path = self.argv[0].to_string_lossy().into_owned();
-        Output { report, stdout: Vec::new(), stderr: Vec::new() }
+    fn resolve(&self, records: &mut Records) -> Result<Arc<Policy>> {
+        let mut sandbox = self.sandbox.clone();
+        records.scrubber = sandbox.scrubber_before_policy(self.env.values());
+        records.audit = sandbox
+            .audit
+            .as_deref()
+            .map(|path| Audit::new(path, &self.labels, &self.argv))
+            .transpose()?;
+        let variables =
+            self.env.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
+        if self
+            .argv
+            .iter()
+            .map(|it| it.as_encoded_bytes())
+            .chain(variables)
+            .any(|text| text.contains(&0))
+        {
+            return Err(ErrorKind::Usage.because("an argument or a variable has a NUL in it"));
+        }
+        if let Some(session) = &self.session {
+            records.scrubber = Scrubber::of(&session.policy, self.env.values());
+            return Ok(session.policy.clone());
+        }
+        records.stage = sandbox.stage.as_deref().map(Stage::open_or_create).transpose()?;
+        sandbox.request.reserved.extend(
+            records.stage.as_ref().map(|stage| (stage.path().into(), Access::Deny, "the stage")),
+        );
+        sandbox.request.cwd = self.cwd.clone().or(sandbox.request.cwd);
+        sandbox.request.pin = self.sha256.map(|digest| (self.argv[0].clone(), digest));
+        sandbox.rules.env.set.extend(self.env.clone());
+        let policy = sandbox.resolve()?;
+        records.scrubber = Scrubber::of(&policy, [].iter());
+        Ok(policy.into())
+    }
+
+    fn find_program(
+        &self,
+        policy: &Policy,
+        cwd: &std::path::Path,
+        records: &mut Records,
+    ) -> Result<crate::policy::Program> {
+        let (name, is_in_session) = (&self.argv[0], self.session.is_some());
+        let needs_digest = records.audit.is_some() || self.sha256.is_some();
+        let found = policy
+            .program(name, cwd, is_in_session || policy.is_staged, needs_digest)
+            .inspect_err(|error| {
+                let path = exec::find(name, cwd, &policy.env)
+                    .ok()
+                    .filter(|_| error.kind == ErrorKind::NotAllowed);
+                records.denial = path
+                    .and_then(|path| policy.judge_path(Operation::Exec, &path).ok())
+                    .map(|it| Denial::new(Operation::Exec, it));
+            })?;
+        match self.sha256.filter(|&wanted| found.checked.is_none_or(|(digest, _)| digest != wanted))
+        {
+            Some(wanted) => Err(ErrorKind::DigestMismatch
+                .because(format!("{} is not {wanted}", crate::text::quoted(&found.path)))),
+            None => Ok(found),
+        }
+    }
+
+    fn setup(
+        &self,
+        policy: &Policy,
+        job: &Job,
+        wiring: &Wiring,
+        terminal: Option<&Terminal>,
+        records: &mut Records,
+    ) -> Result<Setup> {
+        Ok(Setup {
+            arguments: if self.sandbox.explain { self.argv.clone() } else { Vec::new() },
+            pinned_script: job
+                .program
+                .path
+                .file_name()
+                .filter(|_| job.program.is_script)
+                .map(Into::into),
+            guarded_streams: wiring.guarded.clone(),
+            terminal: terminal
+                .map(Terminal::settings)
+                .transpose()
+                .or_refuse(ErrorKind::Setup, STREAMS)?,
+            layers: self.sandbox.layers(policy, records.stage.as_mut())?,
+            ..self.sandbox.setup(policy)
+        })
+    }
+
+    /// Gives `job` to a sandbox from `pool`, or else to a new one.
+    fn start_sandbox(
+        &self,
+        policy: Arc<Policy>,
+        setup: Arc<Setup>,
+        pool: Option<&Pool>,
+        job: &Job,
+        wiring: &mut Wiring,
+        mut terminal: Option<Terminal>,
+    ) -> Result<(Instance, Option<Services>, Option<Terminal>)> {
+        let warm = pool
+            .and_then(|pool| pool.take(&policy, &setup))
+            .filter(|(warm, _)| warm.spawn(&policy, job).is_ok());
+        let (enclosure, mut outlets) =
+            warm.map_or_else(|| Enclosure::build(&policy, &setup, Some(job)), Ok)?;
+        if let Some((terminal, private)) = terminal.as_mut().zip(outlets.terminal.take()) {
+            wiring.relays.extend(terminal.attach(private).or_refuse(ErrorKind::Setup, STREAMS)?);
+        }
+        let instance = self.sandbox.instance(policy, enclosure);
+        let services = Services::new(&instance, setup, outlets)
+            .or_refuse(ErrorKind::Setup, "cannot serve the sandbox")?;
+        Ok((instance, Some(services), terminal))
+    }
+}
+
+impl Records {
+    fn close(self, report: &mut Report) {
+        match self.stage.map(|mut stage| stage.changed_paths()).transpose() {
+            Ok(changes) => report.changes = changes,
+            Err(error) => report.notes.push(error.message),
+        }
+        self.scrubber.report(report);
+        if let Some(Err(error)) = self.audit.map(|audit| audit.end(report, &self.scrubber)) {
+            report.notes.push(error.message);
+        }
     }
 }
 
 impl Launched {
     pub fn handle(&self) -> Handle {
-        Handle { instance: self.run.instance.clone(), id: self.run.id, owns_sandbox: true }
+        Handle {
+            instance: self.run.instance.clone(),
+            id: self.run.id,
+            owns_sandbox: self.owns_sandbox,
+        }
+    }
+
+    /// Waits for the end. What is returned besides can be dropped once the output has been
+    /// handed on: that waits for the sandbox to be gone, and has another built.
+    pub fn finish(self) -> (Output, Aftermath) {
+        drop(self.pipes);
+        let instance = self.run.instance.clone();
+        let Ended { mut report, mut outputs } = self.run.wait();
+        if self.records.stage.is_some() {
+            // The layer is read only once it is no longer mounted.
+            instance.enclosure.close();
+        }
+        if self.scrubs_output {
+            outputs = outputs.map(|bytes| self.records.scrubber.bytes(&bytes));
+        }
+        self.records.close(&mut report);
+        let [stdout, stderr] = outputs;
+        (
+            Output { report, stdout, stderr },
+            Aftermath(self.restock.map(|restock| (restock, instance))),
+        )
     }
 
     pub fn wait(self) -> Output {
-        drop(self.pipes);
-        let Ended { report, outputs: [stdout, stderr] } = self.run.wait();
-        Output { report, stdout, stderr }
+        self.finish().0
+    }
+}
+
+pub struct Aftermath(Option<((Pool, Arc<Setup>), Instance)>);
+
+impl Drop for Aftermath {
+    fn drop(&mut self) {
+        if let Some(((pool, setup), Instance { policy, enclosure, .. })) = self.0.take() {
+            pool.restock(policy, setup, Some(enclosure));
+        }
     }
 }

@@ -27,6 +27,7 @@ mod plan;
 mod sys;
 
 mod journal;
+mod scrub;
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -44,9 +45,19 @@ mod mediate;
 
 mod supervise;
 
+mod audit;
+mod pool;
+mod stage;
+
 mod command;
 mod launch;
 mod sandbox;
+mod session;
+
+mod doctor;
+mod learn;
+mod serve;
+mod suite;
 
 #[doc(hidden)]
 pub mod cli;
@@ -54,7 +65,10 @@ pub mod cli;
 pub use command::{Child, Command, Output};
 pub use error::{Error, ErrorKind, Result};
 pub use policy::{Line, Operation, Policy, Verdict};
+pub use pool::Pool;
 pub use profile::{Guarantee, Limit, Profile};
 pub use report::*;
 pub use sandbox::Sandbox;
+pub use session::Session;
+pub use stage::{Applied, Change, ChangeKind, Stage};
 pub use supervise::Stdio;

@@ -1,13 +1,19 @@
 //! [`Sandbox`]: a policy, and what to do around the commands that run under it.
 
 use crate::command::Command;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::journal;
 use crate::net::Approver;
-use crate::plan::Setup;
-use crate::policy::{Access, Caller, Policy, Request};
-use crate::profile::{Count, Guarantee, HostRule, Profile, Reference, Size, Span};
+use crate::plan::{Layer, Setup};
+use crate::platform::Enclosure;
+use crate::policy::{Access, Caller, OWN_FILES, Policy, Request};
+use crate::pool::Pool;
+use crate::profile::{Count, Guarantee, HostRule, Limit, Origin, Profile, Reference, Size, Span};
 use crate::report::Denial;
+use crate::scrub::Scrubber;
+use crate::stage::Stage;
+use crate::supervise::Instance;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,9 +36,16 @@ pub struct Sandbox {
     pub(crate) request: Request,
     /// Laid over the request's profiles.
     pub(crate) rules: Profile,
+    /// In place of the calling process.
+    pub(crate) caller: Option<Arc<Caller>>,
     pub(crate) explain: bool,
     pub(crate) listener: Option<journal::Listener>,
     pub(crate) approver: Option<Approver>,
+    pub(crate) stage: Option<PathBuf>,
+    pub(crate) audit: Option<PathBuf>,
+    pub(crate) pool: Option<Pool>,
+    /// A bound on output, for whoever must hold all of it, whatever the policy says.
+    pub(crate) most_output: Option<u64>,
 }
 
 impl Sandbox {
@@ -141,6 +154,36 @@ impl Sandbox {
         self
     }
 
+    /// Sends every write to a copy-on-write layer in `dir`. See [`Stage`].
+    pub fn stage(&mut self, dir: impl Into<PathBuf>) -> &mut Self {
+        self.stage = Some(dir.into());
+        self
+    }
+
+    /// Appends a record to `file` as each command starts and ends, or refuses to run it.
+    pub fn audit(&mut self, file: impl Into<PathBuf>) -> &mut Self {
+        let file = file.into();
+        self.audit = Some(file.clone());
+        self.keep_from_commands(file)
+    }
+
+    /// Runs commands in sandboxes that `pool` has built ahead, where it has one that fits.
+    pub fn pool(&mut self, pool: &Pool) -> &mut Self {
+        self.pool = Some(pool.clone());
+        self
+    }
+
+    /// Has the pool build `count` sandboxes now, rather than after the first commands.
+    pub fn warm_up(&self, count: usize) -> Result<()> {
+        let policy = Arc::new(self.resolve()?);
+        let setup = Arc::new(self.setup(&policy));
+        let pools = std::iter::repeat_n(&self.pool, count)
+            .flatten()
+            .filter(|_| Pool::can_hold(&policy, &setup));
+        pools.for_each(|pool| pool.restock(policy.clone(), setup.clone(), None));
+        Ok(())
+    }
+
     /// Calls `tell` as each destination is first refused.
     pub fn on_refused_destination(
         &mut self,
@@ -162,7 +205,7 @@ impl Sandbox {
 
     /// Keeps commands from changing `file`, which holds a record of them.
     pub fn keep_from_commands(&mut self, file: impl Into<PathBuf>) -> &mut Self {
-        self.request.reserved.push((file.into(), Access::Protect, "stockade's own files"));
+        self.request.reserved.push((file.into(), Access::Protect, OWN_FILES));
         self
     }
 
@@ -171,7 +214,19 @@ impl Sandbox {
         if self.rules != Profile::default() {
             request.profiles.push(Reference::Value("builder", self.rules.clone().into()));
         }
-        Policy::resolve(&request, &Caller::current(crate::sys::physical_memory())?)
+        let current = || Caller::current(crate::sys::physical_memory()).map(Arc::new);
+        let mut policy = Policy::resolve(&request, &self.caller.clone().map_or_else(current, Ok)?)?;
+        if self.stage.is_some() || policy.discards_writes {
+            policy.stage();
+        }
+        if let Some(most) =
+            self.most_output.filter(|&most| policy.limit(Limit::Output).is_none_or(|it| it > most))
+        {
+            policy
+                .limits
+                .insert(Limit::Output, (most, Origin::implied("the most output that is held")));
+        }
+        Ok(policy)
     }
 
     /// The policy as it would be enforced now.
@@ -185,6 +240,44 @@ impl Sandbox {
             [].iter(),
         )?;
         Ok(policy)
+    }
+
+    /// For a refusal that comes before there is a policy: the variables that were asked for by
+    /// flag, builder or request.
+    pub(crate) fn scrubber_before_policy<'a>(
+        &'a self,
+        more: impl Iterator<Item = &'a String>,
+    ) -> Scrubber {
+        let given = self.request.profiles.iter().filter_map(|it| {
+            if let Reference::Value(_, profile) = it { Some(&**profile) } else { None }
+        });
+        let tables = given.chain([&self.rules]).map(|profile| &profile.env);
+        let passed =
+            tables.clone().flat_map(|env| &env.pass).filter_map(|name| std::env::var(name).ok());
+        let values: Vec<String> =
+            tables.flat_map(|env| env.set.values()).chain(more).cloned().chain(passed).collect();
+        Scrubber::new(values.iter().map(String::as_bytes))
+    }
+
+    /// The copy-on-write layers of a sandbox for `policy`.
+    pub(crate) fn layers(
+        &self,
+        policy: &Policy,
+        stage: Option<&mut Stage>,
+    ) -> Result<BTreeMap<PathBuf, Layer>> {
+        match stage {
+            Some(_) if policy.discards_writes => {
+                Err(ErrorKind::Usage
+                    .because("this policy discards writes, so they cannot be staged"))
+            }
+            Some(stage) => stage.begin(policy),
+            None if policy.discards_writes => crate::stage::layers_for(policy),
+            None => Ok(BTreeMap::new()),
+        }
+    }
+
+    pub(crate) fn instance(&self, policy: Arc<Policy>, enclosure: Enclosure) -> Instance {
+        Instance::new(policy, enclosure, self.explain, self.listener.clone(), self.approver.clone())
     }
 
     /// What a sandbox for `policy` needs, before anything is known of its commands.

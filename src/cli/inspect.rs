@@ -1,4 +1,4 @@
-//! The commands that look at a policy without running anything: `check`, `why`, `pin`, `profiles`.
+//! The commands that look at a policy without running anything: `check`, `why`, `doctor`, `pin`, `profiles`.
 
 use super::policy_flags::PolicyFlags;
 use super::print::{self, BAD, DOUBTFUL, FAINT, GOOD, paint, plain, tell};
@@ -111,6 +111,24 @@ impl Why {
         }
         Ok((!verdict.allowed).into())
     }
+}
+
+pub fn doctor(json: bool) -> Result<u8> {
+    let diagnosis = crate::doctor::diagnose()?;
+    if json {
+        print::json(&diagnosis);
+    }
+    for finding in diagnosis.guarantees.iter().chain(&diagnosis.features).filter(|_| !json) {
+        let mark = if finding.available { paint(GOOD, "yes") } else { paint(BAD, "no ") };
+        let cure = finding.cure.iter().map(|cure| format!("\ncure: {cure}"));
+        let detail: String = [finding.detail.clone()].into_iter().chain(cure).collect();
+        print::line(format_args!(
+            "{mark} {:11} {}",
+            finding.name,
+            plain(detail.replace('\n', "\n                "))
+        ));
+    }
+    Ok(diagnosis.guarantees.iter().any(|finding| !finding.available).into())
 }
 
 pub fn pin(programs: &[OsString]) -> Result<u8> {

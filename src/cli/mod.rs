@@ -1,9 +1,12 @@
 //! The command line: arguments and printing, and nothing else.
 
+mod changes;
 mod inspect;
+mod learn;
 mod policy_flags;
 mod print;
 mod run;
+mod suites;
 
 use crate::error::Result;
 use clap::{CommandFactory, Parser};
@@ -27,6 +30,23 @@ enum Cli {
     Check(inspect::Check),
     /// Say whether a policy allows something, and by which rule
     Why(inspect::Why),
+    /// Run a program confined, and write the profile that it needs
+    Learn(learn::Learn),
+    /// Watch a policy deny, on this host
+    Verify(suites::Verify),
+    /// Run your own suites of cases that must be denied or must work
+    Test(suites::Test),
+    /// Review what a staged run wrote, then apply or discard it
+    #[command(subcommand)]
+    Changes(changes::Changes),
+    /// Run commands for a broker, over JSON-RPC on standard input and output
+    Serve(crate::serve::Options),
+    /// Find out what this host can enforce, and how to cure each gap
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Print a profile fragment that pins programs to their digests
     Pin {
         #[arg(value_name = "PROGRAM", required = true)]
@@ -38,6 +58,12 @@ enum Cli {
     Completions { shell: clap_complete::Shell },
     /// Print the manual page, in roff
     Man,
+    /// Try one action and print how it ended, as `verify` and `test` do inside a sandbox
+    #[command(hide = true)]
+    Probe {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        words: Vec<String>,
+    },
 }
 
 impl Cli {
@@ -46,6 +72,13 @@ impl Cli {
             Self::Run(run) => run.main(),
             Self::Check(check) => check.main(),
             Self::Why(why) => why.main(),
+            Self::Learn(learn) => learn.main(),
+            Self::Verify(verify) => verify.main(),
+            Self::Test(test) => test.main(),
+            Self::Changes(changes) => changes.main(),
+            Self::Serve(options) => crate::serve::serve(options).map(|()| 0),
+            Self::Doctor { json } => inspect::doctor(json),
+            Self::Probe { words } => Ok((!crate::suite::probe::main(&words)).into()),
             Self::Pin { programs } => inspect::pin(&programs),
             Self::Profiles { name } => inspect::profiles(name.as_deref()),
             Self::Completions { shell } => generated(|text| {
@@ -71,7 +104,7 @@ fn manual(text: &mut Vec<u8>) -> std::io::Result<()> {
     page.render_title(text)?;
     page.render_name_section(text)?;
     page.render_synopsis_section(text)?;
-    for command in all.get_subcommands_mut() {
+    for command in all.get_subcommands_mut().filter(|command| !command.is_hide_set()) {
         let help = command.render_long_help().to_string().replace('\\', "\\e").replace('-', "\\-");
         let lines: Vec<_> = help.lines().map(|line| format!("\\&{line}")).collect();
         text.extend(

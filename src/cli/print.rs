@@ -1,9 +1,13 @@
 //! Printing for people. All of it goes through [`printable`], and colour only to a terminal.
 
+use crate::supervise::IS_ASKING;
 use crate::text::printable;
 use clap::builder::styling::{AnsiColor, Style};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::fmt::Display;
-use std::io::{IsTerminal, Write};
+use std::io::{IsTerminal, Read, Write};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
@@ -50,4 +54,33 @@ pub fn tell(style: Style, message: impl Display) {
         if is_raw { "\r" } else { "" }
     );
     let _ = errors.write_all(text.as_bytes());
+}
+
+/// Asks on the terminal. No terminal, or silence for `patience`, means no.
+pub fn confirm(question: impl Display, patience: Option<Duration>) -> bool {
+    let ask = || {
+        let mut terminal = std::fs::File::options().read(true).write(true).open("/dev/tty")?;
+        // What was typed before the question is not an answer to it.
+        rustix::termios::tcflush(&terminal, rustix::termios::QueueSelector::IFlush)?;
+        write!(
+            terminal,
+            "{} {} [y/N] ",
+            paint_for(&terminal, DOUBTFUL, "stockade:"),
+            plain(question)
+        )?;
+        let (mut typed, patience) = ([0; 256], patience.and_then(|it| Timespec::try_from(it).ok()));
+        let has_answer = poll(&mut [PollFd::new(&terminal, PollFlags::IN)], patience.as_ref())? > 0;
+        let length = if has_answer { terminal.read(&mut typed)? } else { 0 };
+        if !typed[..length].ends_with(b"\n") {
+            terminal.write_all(b"\r\n")?;
+        }
+        std::io::Result::Ok(matches!(
+            &*typed[..length].trim_ascii().to_ascii_lowercase(),
+            b"y" | b"yes"
+        ))
+    };
+    IS_ASKING.store(true, Relaxed);
+    let answer = ask();
+    IS_ASKING.store(false, Relaxed);
+    answer.unwrap_or(false)
 }

@@ -1,7 +1,7 @@
 //! `stockade run`.
 
 use super::policy_flags::PolicyFlags;
-use super::print::{BAD, DOUBTFUL, tell};
+use super::print::{BAD, DOUBTFUL, confirm, tell};
 use crate::error::{Context, ErrorKind, Result};
 use crate::text::{json, quoted};
 use crate::{Enforcer, Operation, Report};
@@ -35,11 +35,32 @@ pub struct Run {
     /// List refused files and system calls, each with the flag that would allow it
     #[arg(long)]
     explain: bool,
+    /// Send every write to a layer in DIR, for `stockade changes` to review
+    #[arg(long, value_name = "DIR")]
+    stage: Option<PathBuf>,
+    /// Append a JSON line to this file as the run starts and ends
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
+    /// Add a label to the audit records
+    #[arg(long, value_name = "NAME=VALUE", requires = "audit", value_parser = label)]
+    label: Vec<(String, String)>,
+    /// Take secrets out of the command's output
+    #[arg(long)]
+    scrub: bool,
+    /// Ask on the terminal about hosts that only the ceiling allows
+    #[arg(long, requires = "ceiling")]
+    ask: bool,
     /// The program and its arguments, passed on as they are
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     argv: Vec<OsString>,
     #[command(flatten)]
     policy: PolicyFlags,
+}
+
+fn label(text: &str) -> std::result::Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or("write it as NAME=VALUE")
 }
 
 /// Opens a file that stockade writes a record to.
@@ -81,9 +102,21 @@ impl Run {
                 .for_each(|path| _ = sandbox.keep_from_commands(path));
         }
         sandbox.explain(self.explain).on_refused_destination(|denial| tell(DOUBTFUL, denial));
+        self.stage.iter().for_each(|dir| _ = sandbox.stage(dir));
+        self.audit.iter().for_each(|file| _ = sandbox.audit(file));
+        if self.ask {
+            sandbox.approve_with(|target| {
+                confirm(
+                    format_args!("let the command connect to {target}?"),
+                    Some(crate::serve::APPROVAL_PATIENCE),
+                )
+            });
+        }
         let mut command = sandbox.command(&self.argv[0]);
         self.policy.sha256.into_iter().for_each(|digest| _ = command.sha256(digest));
-        let report = command.args(&self.argv[1..]).forward_signals().status();
+        self.label.iter().for_each(|(name, value)| _ = command.label(name, value));
+        let report =
+            command.args(&self.argv[1..]).scrub_output(self.scrub).forward_signals().status();
         summarise(&report);
         if let Some(mut file) = destination {
             file.write_all((json(&report) + "\n").as_bytes())
@@ -95,6 +128,9 @@ impl Run {
 
 /// Tells a person what went wrong. Of a clean run it says nothing.
 pub fn summarise(report: &Report) {
+    if let Some(error) = &report.error {
+        return tell(BAD, error);
+    }
     // Refused destinations were told as they happened.
     let untold = report
         .denials
@@ -135,5 +171,4 @@ pub fn summarise(report: &Report) {
             ),
         );
     }
-    report.error.iter().for_each(|error| tell(BAD, error));
 }

@@ -48,6 +48,7 @@ pub struct Enclosure {
     control: Mutex<UnixStream>,
     /// The warden's, if there is one.
     lifeline: Option<UnixStream>,
+    /// The root of the tmpfs. While this is open, so is the filesystem.
     scratch: Option<OwnedFd>,
     shared_memory: Option<File>,
     cpu: Mutex<meter::CpuMeter>,

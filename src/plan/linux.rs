@@ -6,13 +6,14 @@ use super::traps::{TRUNCATING_READS, Traps};
 use super::{Setup, bpf, cannot_keep, root};
 use crate::error::{ErrorKind, Result};
 use crate::policy::Policy;
-use crate::profile::{GitAccess, Guarantee, Limit};
+use crate::profile::{Guarantee, Limit};
 use crate::text::quoted;
 use libc::sock_filter;
 use std::path::Path;
 
 pub const ENABLE_NAMESPACES: &str = "allow user namespaces (`stockade doctor` says how)";
-const ENABLE_LANDLOCK: &str = "use Linux 5.19 or later with landlock in the lsm= boot parameter";
+pub const ENABLE_LANDLOCK: &str =
+    "use Linux 5.19 or later with landlock in the lsm= boot parameter";
 
 /// The Landlock ABI that first had each feature.
 const ABI_TRUNCATE: u8 = 3;
@@ -82,7 +83,6 @@ impl Plan {
         let network = &policy.network;
         let has_gateway =
             !(network.allow.is_empty() && network.host_ports.is_empty()) || setup.can_approve;
-        let commits = policy.git.access == GitAccess::Commit && !policy.git.dirs.is_empty();
         let traps = Traps {
             connect: keeps(Guarantee::Network) && (has_gateway || !host.no_listener)
                 || setup.explain,
@@ -93,7 +93,7 @@ impl Plan {
             writes: bare
                 && abi > 0
                 && !(host.no_listener && policy.waives(Guarantee::Metadata) && abi >= ABI_TRUNCATE)
-                || commits && setup.layers.is_empty(),
+                || policy.commits() && !policy.is_staged,
             metadata: keeps(Guarantee::Metadata) && (bare || !setup.guarded_streams.is_empty()),
             processes: bare && keeps(Guarantee::Processes),
             signals: bare && keeps(Guarantee::Processes) && abi < ABI_SCOPES,

@@ -21,7 +21,7 @@ pub struct Environment {
     pub variables: BTreeMap<OsString, Variable>,
     /// To be pointed at the directory that stands in for scratch, where there is one.
     pub scratch: Vec<String>,
-    pub(super) patterns: Vec<(Pattern, Origin)>,
+    pub patterns: Vec<(Pattern, Origin)>,
 }
 
 impl Environment {

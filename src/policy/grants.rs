@@ -100,7 +100,10 @@ impl<'a> Grants<'a> {
             let optional = key.starts_with("filesystem.optional");
             for (index, entry) in entries.iter().enumerate() {
                 let origin = layer.origin(key, index, entry);
-                for path in self.expand(entry, access, optional, &origin)? {
+                let is_toolchain = access == Access::Read && origin.is_from("system");
+                let real = self.caller.real_home.as_ref().filter(|_| is_toolchain);
+                let real = real.and_then(|home| Some(home.join(entry.strip_prefix("~").ok()?)));
+                for path in self.expand(entry, access, optional, &origin)?.into_iter().chain(real) {
                     self.add(&path, access, origin.clone(), optional)?;
                 }
             }

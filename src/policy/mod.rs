@@ -36,6 +36,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+/// The origin of the rules that keep a run from changing profiles, records and stockade itself.
+pub(crate) const OWN_FILES: &str = "stockade's own files";
+
 /// Facts about the process that asks for a sandbox.
 #[derive(Debug)]
 pub(crate) struct Caller {
@@ -43,20 +46,41 @@ pub(crate) struct Caller {
     pub cwd: PathBuf,
     pub home: PathBuf,
     home_links: Vec<(PathBuf, PathBuf)>,
+    /// The real home, when `home` is a decoy. Toolchains are found in both.
+    real_home: Option<PathBuf>,
     pub env: BTreeMap<OsString, OsString>,
     memory: u64,
 }
 
 impl Caller {
     /// The calling process, on a host with `memory` bytes.
-    pub fn current(memory: u64) -> Result<Arc<Self>> {
+    pub fn current(memory: u64) -> Result<Self> {
         let home = std::env::home_dir().filter(|home| home.is_absolute());
         let home = home.ok_or_else(|| ErrorKind::Policy.because("HOME is not an absolute path"))?;
         let found = Resolver::default().resolve(&home);
         let (home, home_links) =
             found.map_or((home, Vec::new()), |found| (found.path, found.links));
         let cwd = std::env::current_dir().unwrap_or_default();
-        Ok(Arc::new(Self { cwd, home, home_links, env: std::env::vars_os().collect(), memory }))
+        Ok(Self {
+            cwd,
+            home,
+            home_links,
+            real_home: None,
+            env: std::env::vars_os().collect(),
+            memory,
+        })
+    }
+
+    /// The same caller with another home and working directory, both real paths.
+    pub fn moved_to(mut self, home: &Path, cwd: &Path) -> Self {
+        self.env.insert("HOME".into(), home.into());
+        Self {
+            cwd: cwd.into(),
+            home: home.into(),
+            home_links: Vec::new(),
+            real_home: Some(self.home),
+            ..self
+        }
     }
 
     /// False for `/`, the home directory and its ancestors.
@@ -248,11 +272,7 @@ impl Policy {
             let profiles = layers.iter().filter_map(|layer| layer.file.clone());
             let own = [std::env::current_exe().ok(), profile::config_dir(), digest::cache_dir()];
             for path in profiles.chain(own.into_iter().flatten()) {
-                grants.reserve(
-                    &self.caller.cwd.join(path),
-                    Access::Protect,
-                    "stockade's own files",
-                );
+                grants.reserve(&self.caller.cwd.join(path), Access::Protect, OWN_FILES);
             }
             for path in &self.exec.named {
                 grants.reserve(path, Access::Protect, "an allowed or pinned program");
@@ -285,6 +305,38 @@ impl Policy {
             "{} cannot be the workspace: {cause}. Change to a project's directory or pass --cwd DIR",
             quoted(&self.cwd)
         )))
+    }
+
+    /// Whether there is a repository that the command may commit to.
+    pub(crate) fn commits(&self) -> bool {
+        self.git.access == GitAccess::Commit && !self.git.dirs.is_empty()
+    }
+
+    /// Readies the policy for a run whose writes go to a layer. Nothing in a layer reaches the host
+    /// unless it is applied, and `apply` takes of a git directory only what a commit writes. So
+    /// there git can be given the directory, less its config and hooks.
+    pub(crate) fn stage(&mut self) {
+        self.is_staged = true;
+        for dir in self.git.dirs.iter().rev().filter(|_| self.git.access == GitAccess::Commit) {
+            let Some(rule) = self.files.governing(&dir.path).map(|(_, rule)| rule.clone()) else {
+                continue;
+            };
+            for (name, access) in
+                [("", Access::Write), ("config", Access::Protect), ("hooks", Access::Protect)]
+            {
+                let path: PathBuf = dir.path.join(name).components().collect();
+                let meta = path
+                    .symlink_metadata()
+                    .ok()
+                    .filter(|meta| !meta.is_symlink() && self.files.is_readable(&path));
+                meta.into_iter().for_each(|meta| {
+                    self.files.rules.insert(
+                        path.clone(),
+                        Rule { access, node: Some((&meta).into()), ..rule.clone() },
+                    )
+                });
+            }
+        }
     }
 
     /// The real path of the directory that the command starts in.

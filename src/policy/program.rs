@@ -36,8 +36,8 @@ impl Policy {
             Resolver::default().resolve(&path).or_refuse(ErrorKind::NotRunnable, quoted(name))?;
         let mut program = Program { path, checked: None, is_pinned: false, is_script: false };
         let access = self.files.access(&at.path);
-        let may_differ =
-            access == Some(Access::Scratch) || access == Some(Access::Write) && at.node.is_none();
+        let may_differ = access == Some(Access::Scratch)
+            || access == Some(Access::Write) && (self.is_staged || at.node.is_none());
         if has_own_files && may_differ && self.exec.allow.is_none() {
             return Ok(program);
         }

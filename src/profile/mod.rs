@@ -10,7 +10,7 @@ pub use hosts::{Host, HostRule, Range};
 pub(crate) use layers::{Layer, config_dir, stack};
 pub use layers::{Reference, built_in_profiles, user_profiles};
 pub use origin::Origin;
-pub(crate) use parse::{parse_toml, read_text};
+pub(crate) use parse::{parse_toml, read_text, with_fix};
 pub use values::{Count, Digest, Guarantee, Limit, Size, Span};
 
 use serde::{Deserialize, Serialize};

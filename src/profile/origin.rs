@@ -86,6 +86,10 @@ impl Origin {
         self.source.as_ref().is_none_or(|source| source.built_in)
     }
 
+    pub(crate) fn is_implied_by(&self, reason: &str) -> bool {
+        self.source.is_none() && self.key == reason
+    }
+
     /// Whether the rule is part of the built-in profile called `name`.
     pub fn is_from(&self, name: &str) -> bool {
         self.source.as_ref().is_some_and(|source| source.built_in && source.name == name)

@@ -252,6 +252,11 @@ impl Limit {
         ][self as usize]
     }
 
+    /// Whether the limit is held from outside, and so is no part of how a sandbox is built.
+    pub(crate) fn is_counted_by_supervisor(self) -> bool {
+        matches!(self, Self::Timeout | Self::Output | Self::Connections)
+    }
+
     /// `value`, in milliseconds, bytes or units, as a profile would spell it.
     pub fn spell(self, value: u64) -> String {
         match self {

@@ -7,7 +7,7 @@ mod services;
 mod streams;
 mod terminal;
 
-pub use run::{Ended, Run};
+pub use run::{Ended, IS_ASKING, Run};
 pub use services::Services;
 pub(crate) use streams::Source;
 pub use streams::{Pipes, Stdio, Wiring};

@@ -14,12 +14,16 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Between SIGTERM and SIGKILL, at a timeout.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long init is given to kill everything before it is killed itself.
 const LAST_WAIT: Duration = Duration::from_secs(1);
+
+/// Set while stockade has a question on the terminal, whose answer is not for the command.
+pub static IS_ASKING: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy)]
 enum Ready {
@@ -174,7 +178,8 @@ impl Run {
             watched.extend(self.terminal.as_ref().and_then(|terminal| {
                 match terminal.keys.as_ref()? {
                     keys if !keys.is_empty() => Some((Ready::RoomForKeys, keys.to.as_fd())),
-                    _ => terminal.is_taking_keys().then(|| (Ready::Keys, terminal.user.as_fd())),
+                    _ => (terminal.is_taking_keys() && !IS_ASKING.load(Relaxed))
+                        .then(|| (Ready::Keys, terminal.user.as_fd())),
                 }
             }));
             watched.push((Ready::Event, self.events.as_fd()));
@@ -227,6 +232,7 @@ impl Run {
                 self.wiring.feed.as_mut()?.write_some();
                 self.wiring.feed.take_if(|feed| feed.is_empty());
             }
+            Ready::Keys if IS_ASKING.load(Relaxed) => {}
             Ready::Keys => self.terminal.as_mut()?.read_keys(),
             Ready::RoomForKeys => self.terminal.as_mut()?.keys.as_mut()?.write_some(),
         }

@@ -5,6 +5,7 @@ use super::output::{Budget, Capture, Sink};
 use crate::plan::Stream;
 use crate::policy::{Access, Policy};
 use crate::profile::Limit;
+use crate::scrub::Scrubber;
 use rustix::fs::{FileType, OFlags};
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Write};
@@ -104,25 +105,36 @@ pub struct Wiring {
     pub terminal: [Option<OwnedFd>; 3],
     /// The device and inode of each host file that is handed over but may not be changed.
     pub guarded: Vec<(u64, u64)>,
+    /// Some stream is a descriptor of the caller's, for which a sandbox may need a rule.
+    pub has_files: bool,
 }
 
 impl Wiring {
     /// Connects `stdio`, and returns the command's side too.
-    pub fn new(stdio: [Stdio; 3], policy: &Policy) -> io::Result<(Self, [Stream; 3])> {
+    pub fn new(
+        stdio: [Stdio; 3],
+        policy: &Policy,
+        scrubber: Option<&Scrubber>,
+    ) -> io::Result<(Self, [Stream; 3])> {
         let limit = policy.limit(Limit::Output);
         let mut wiring = Self { budget: Budget::new(limit), ..Self::default() };
-        let mut relayed = None;
+        let (mut relayed, is_relayed) = (None, limit.is_some() || scrubber.is_some());
         let mut connect = |number: usize, Stdio(source)| -> io::Result<Stream> {
             let file = match source {
                 Source::Inherit => crate::sys::duplicate_inherited(number as i32)?,
                 Source::Null => File::options().read(true).write(true).open("/dev/null")?.into(),
                 Source::Descriptor(file) => file,
                 source if number == 0 => return wiring.pipe_input(source),
-                source => return wiring.pipe_output(number - 1, source, limit.is_some()),
+                source => return wiring.pipe_output(number - 1, source, is_relayed),
             };
-            let stream = wiring.hand_over(number, file, policy)?;
+            let is_scrubbed = number > 0 && scrubber.is_some();
+            let stream = if is_scrubbed {
+                Stream::Descriptor(file)
+            } else {
+                wiring.hand_over(number, file, policy)?
+            };
             let Stream::Descriptor(file) = stream else { return Ok(stream) };
-            if number == 0 || limit.is_none() {
+            if number == 0 || !is_relayed {
                 return Ok(Stream::Descriptor(file));
             }
             // With 2>&1, one pipe keeps the two streams in order.
@@ -137,6 +149,15 @@ impl Wiring {
         };
         let [input, output, errors] = stdio;
         let streams = [connect(0, input)?, connect(1, output)?, connect(2, errors)?];
+        if let Some(scrubber) = scrubber {
+            let scrubbed = |(source, sink)| match sink {
+                Sink::Descriptor(fd) | Sink::Terminal { fd, .. } => {
+                    (source, Sink::Writer(Box::new(scrubber.writer(File::from(fd)))))
+                }
+                Sink::Writer(writer) => (source, Sink::Writer(Box::new(scrubber.writer(writer)))),
+            };
+            wiring.relays = wiring.relays.into_iter().map(scrubbed).collect();
+        }
         Ok((wiring, streams))
     }
 
@@ -179,6 +200,7 @@ impl Wiring {
                 self.guarded.extend((!is_granted || policy.is_staged).then(|| identity_of(&stat)));
             }
         }
+        self.has_files = true;
         Ok(Stream::Descriptor(file))
     }
 

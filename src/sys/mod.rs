@@ -8,6 +8,8 @@ pub mod confine;
 #[cfg(target_os = "macos")]
 pub mod darwin;
 #[cfg(target_os = "linux")]
+pub mod harmless;
+#[cfg(target_os = "linux")]
 pub mod notify;
 pub mod signals;
 #[cfg(target_os = "linux")]
@@ -35,6 +37,31 @@ pub fn physical_memory() -> u64 {
 pub fn duplicate_inherited(number: i32) -> Result<std::os::fd::OwnedFd> {
     // SAFETY: F_DUPFD_CLOEXEC takes no pointers, and fails cleanly if `number` is not open.
     own(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) })
+}
+
+/// The usual soft limit of 1024 descriptors would hold only a few hundred connections or runs.
+pub fn make_room_for_descriptors() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(10_240);
+    if limit.current.is_some_and(|current| current < wanted) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
+    }
+}
+
+/// The user at the other end of a unix socket.
+pub fn peer_user(socket: &std::os::unix::net::UnixStream) -> Result<u32> {
+    #[cfg(target_os = "linux")]
+    return rustix::net::sockopt::socket_peercred(socket).map(|peer| peer.uid.as_raw());
+    #[cfg(not(target_os = "linux"))]
+    {
+        let (mut user, mut group) = (0, 0);
+        // SAFETY: both pointers are to live locals.
+        check(unsafe {
+            libc::getpeereid(std::os::fd::AsRawFd::as_raw_fd(socket), &mut user, &mut group)
+        })
+        .map(|_| user)
+    }
 }
 
 /// Takes ownership of the descriptor that a call has just returned.

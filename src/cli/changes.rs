@@ -1,0 +1,127 @@
+//! `stockade changes`.
+
+use super::print::{self, BAD, DOUBTFUL, FAINT, GOOD, paint, plain, tell};
+use crate::error::Result;
+use crate::text::quoted;
+use crate::{Change, ChangeKind, Stage};
+use std::path::{Path, PathBuf};
+
+#[derive(clap::Subcommand)]
+#[command(
+    after_help = "Example:\n  stockade run --stage ../review -- make\n  stockade changes diff ../review\n  stockade changes apply ../review"
+)]
+pub enum Changes {
+    /// Show what the stage would change
+    Diff {
+        dir: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make the changes in the real tree; exits with 1, having made none, if there is a conflict
+    Apply {
+        dir: PathBuf,
+        /// Only these paths, and what is below them
+        paths: Vec<PathBuf>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove the stage
+    Discard { dir: PathBuf },
+}
+
+impl Changes {
+    pub fn main(self) -> Result<u8> {
+        match self {
+            Self::Diff { dir, json: true } => {
+                print::json(&serde_json::json!({ "changes": Stage::open(dir)?.diff()? }))
+            }
+            Self::Diff { dir, .. } => show(&Stage::open(dir)?.diff()?),
+            Self::Discard { dir } => Stage::open(dir)?.discard()?,
+            Self::Apply { dir, paths, json } => {
+                let outcome = Stage::open(dir)?.apply(&paths)?;
+                outcome.skipped.iter().for_each(|path| {
+                    tell(
+                        DOUBTFUL,
+                        format_args!("not applied, because it is protected: {}", name(path)),
+                    )
+                });
+                outcome.conflicts.iter().for_each(|path| {
+                    tell(BAD, format_args!("conflict: {} has changed since the run", name(path)))
+                });
+                if json {
+                    print::json(&outcome);
+                } else if outcome.conflicts.is_empty() {
+                    outcome
+                        .applied
+                        .iter()
+                        .for_each(|path| print::line(format_args!("applied {}", name(path))));
+                } else {
+                    tell(BAD, "nothing was applied; name the other paths to apply only those");
+                }
+                return Ok((!outcome.conflicts.is_empty()).into());
+            }
+        }
+        Ok(0)
+    }
+}
+
+fn relative(path: &str) -> &Path {
+    let below = std::env::current_dir().ok().and_then(|cwd| Path::new(path).strip_prefix(cwd).ok());
+    below.filter(|below| !below.as_os_str().is_empty()).unwrap_or(path.as_ref())
+}
+
+fn name(path: &str) -> String {
+    quoted(relative(path))
+}
+
+fn show(changes: &[Change]) {
+    for change in changes {
+        let kind = match change.kind {
+            ChangeKind::Added => paint(GOOD, "added   "),
+            ChangeKind::Modified => paint(DOUBTFUL, "modified"),
+            ChangeKind::Deleted => paint(BAD, "deleted "),
+        };
+        let mut states: Vec<&str> =
+            [&change.before, &change.after].into_iter().flatten().map(String::as_str).collect();
+        states.dedup();
+        let marks = [
+            (change.diff.is_none(), ", binary or large"),
+            (change.conflict, ", CONFLICT"),
+            (change.protected, ", protected: will not be applied"),
+        ];
+        let marks: String =
+            marks.iter().filter(|(is_so, _)| *is_so).map(|(_, mark)| *mark).collect();
+        print::line(format_args!(
+            "{kind} {} {}",
+            name(&change.path),
+            paint(FAINT, format_args!("({}{marks})", states.join(" -> ")))
+        ));
+    }
+    print::line(format_args!("{} changed", changes.len()));
+    for (change, hunks) in changes
+        .iter()
+        .filter_map(|it| Some((it, it.diff.as_ref().filter(|hunks| !hunks.is_empty())?)))
+    {
+        let side = |prefix: &str, state: &Option<String>| {
+            let path = relative(&change.path);
+            state.as_ref().map_or("/dev/null".into(), |_| {
+                quoted(Path::new(prefix).join(path.strip_prefix("/").unwrap_or(path)))
+            })
+        };
+        print::line(format_args!(
+            "\n--- {}\n+++ {}",
+            side("a", &change.before),
+            side("b", &change.after)
+        ));
+        for line in hunks.split_terminator('\n') {
+            print::line(match line.as_bytes().first() {
+                Some(b'+') => paint(GOOD, line),
+                Some(b'-') => paint(BAD, line),
+                Some(b'@') => paint(FAINT, line),
+                _ => plain(line),
+            });
+        }
+    }
+}

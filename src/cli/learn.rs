@@ -1,0 +1,118 @@
+//! `stockade learn`.
+
+use super::policy_flags::PolicyFlags;
+use super::print::{DOUBTFUL, GOOD, confirm, tell};
+use super::run::{create_record, summarise};
+use crate::error::{Context, ErrorKind, Result};
+use crate::learn::{HEADER, Lessons};
+use crate::profile::{Reference, parse_toml, stack};
+use crate::text::quoted;
+use crate::{Profile, Sandbox};
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+
+const MAX_RUNS: usize = 50;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  stockade learn -o build.toml -- make\n\nExit status: 0 if the command worked with the profile written, 1 if not."
+)]
+pub struct Learn {
+    /// Where to write the profile
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// Grant what is refused and run again without asking: only for a program that you trust
+    #[arg(long)]
+    yes: bool,
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    argv: Vec<OsString>,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+impl Learn {
+    /// The policy that was given, as one profile that can be used from anywhere.
+    fn base(&self) -> Result<Profile> {
+        let mut extends = Vec::new();
+        for given in &self.policy.profile {
+            let is_path = Reference::is_path(&given.to_string_lossy());
+            let given = if is_path {
+                given.canonicalize().or_refuse(ErrorKind::Profile, quoted(given))?
+            } else {
+                given.clone()
+            };
+            if self.output.canonicalize().is_ok_and(|output| output == given) {
+                return Err(
+                    ErrorKind::Usage.because("the profile written cannot be one that it extends")
+                );
+            }
+            extends.push(given.to_string_lossy().into_owned());
+        }
+        let layers =
+            stack(&Vec::from_iter(self.policy.profile.iter().cloned().map(Reference::NameOrPath)))?;
+        if layers.iter().any(|layer| layer.origin("", 0, "").is_from("workspace")) {
+            extends.insert(0, "workspace".into());
+        }
+        Ok(Profile { extends: Some(extends), ..self.policy.rules() })
+    }
+
+    pub fn main(self) -> Result<u8> {
+        let existing = std::fs::read(&self.output).unwrap_or_default();
+        if !existing.is_empty() && !existing.starts_with(HEADER.as_bytes()) {
+            return Err(ErrorKind::Usage.because(format!(
+                "{} exists, and `learn` did not write it",
+                quoted(&self.output)
+            )));
+        }
+        let (given, base) = (self.policy.sandbox(), self.base()?);
+        let policy = given.check()?;
+        let command = Vec::from_iter(self.argv.iter().map(quoted)).join(" ");
+        let save = |lessons: &Lessons| {
+            let text = lessons.render(&base, &policy, &command);
+            create_record(&self.output)?
+                .write_all(text.as_bytes())
+                .or_refuse(ErrorKind::Setup, quoted(&self.output))
+                .map(|()| text)
+        };
+        let (mut lessons, mut worked) = (Lessons::default(), false);
+        for _ in 0..MAX_RUNS {
+            // What runs is the very profile that has been written.
+            let mut sandbox = Sandbox {
+                request: crate::policy::Request { profiles: Vec::new(), ..given.request.clone() },
+                ..Sandbox::new()
+            };
+            sandbox
+                .layer("learned", parse_toml("learned", &save(&lessons)?)?)
+                .keep_from_commands(&self.output);
+            let mut command = sandbox.explain(true).command(&self.argv[0]);
+            self.policy.sha256.into_iter().for_each(|digest| _ = command.sha256(digest));
+            let mut report = command.args(&self.argv[1..]).forward_signals().status();
+            let before = lessons.clone();
+            lessons.learn(&report, &policy);
+            worked = report.success();
+            let new: Vec<_> =
+                lessons.0.iter().filter(|(grant, _)| !before.0.contains_key(grant)).collect();
+            new.iter().for_each(|((key, value), reason)| {
+                tell(DOUBTFUL, format_args!("grant {key} {}  ({reason})", quoted(value)))
+            });
+            if worked {
+                lessons.narrow_hosts(&report);
+            } else if new.is_empty() || report.signal == Some(libc::SIGINT) {
+                report.denials.retain(|denial| denial.hint.is_none());
+                summarise(&report);
+            } else if self.yes || confirm("run again with these grants?", None) {
+                continue;
+            }
+            break;
+        }
+        save(&lessons)?;
+        let verdict =
+            if worked { "" } else { "; the command has not yet been seen to work with it" };
+        tell(
+            if worked { GOOD } else { DOUBTFUL },
+            format_args!("wrote {}{verdict}", quoted(&self.output)),
+        );
+        Ok((!worked).into())
+    }
+}

@@ -1,0 +1,157 @@
+//! What this host can enforce, found by trying it, and the cure for each gap.
+
+use crate::error::{ErrorKind, Result};
+use crate::profile::Guarantee;
+use crate::report::Isolation;
+use crate::suite::World;
+use crate::suite::verify::{Outcome, Subject, verify};
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+#[derive(Debug, Serialize)]
+pub struct Diagnosis {
+    pub isolation: Option<Isolation>,
+    /// The guarantees, then what else a profile can ask for.
+    pub guarantees: Vec<Finding>,
+    pub features: Vec<Finding>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub name: &'static str,
+    pub available: bool,
+    pub detail: String,
+    pub cure: Option<String>,
+}
+
+fn finding(name: &'static str, result: std::result::Result<String, String>) -> Finding {
+    Finding {
+        name,
+        available: result.is_ok(),
+        detail: result.unwrap_or_else(|gap| gap),
+        cure: None,
+    }
+}
+
+pub fn diagnose() -> Result<Diagnosis> {
+    let world = World::new()?;
+    let program = std::env::current_exe().unwrap_or_default();
+    let mut sandbox = world.sandbox();
+    sandbox.read(&program);
+    let try_it = |sandbox: &crate::Sandbox| {
+        sandbox.command(&program).args(["probe", "nothing"]).output().report
+    };
+    // Each refusal names one guarantee. Waiving it brings out the next.
+    let mut gaps = BTreeMap::new();
+    let report = loop {
+        let report = try_it(&sandbox);
+        let Some(error) = &report.error else { break report };
+        let named =
+            Guarantee::ALL.iter().find(|it| error.message.ends_with(&format!("--without {it}")));
+        match named.filter(|it| error.kind == ErrorKind::Unsupported && !gaps.contains_key(*it)) {
+            Some(&guarantee) => {
+                (gaps.insert(guarantee, error.message.clone()), sandbox.without(guarantee))
+            }
+            None => return Err(error.clone()),
+        };
+    };
+    let watched = verify(&Subject::Policy(&sandbox.resolve()?))?;
+    let judge = |&guarantee: &Guarantee| {
+        let with = |outcome| {
+            watched.iter().filter(move |it| it.guarantee == guarantee && it.outcome == outcome)
+        };
+        let refusal =
+            gaps.get(&guarantee).map(|message| message.split_once('\n').unwrap_or((message, "")));
+        let result = match (refusal, with(Outcome::Failed).next(), with(Outcome::Passed).count()) {
+            (Some((cause, _)), ..) => Err(cause.into()),
+            (_, Some(failed), _) => Err(format!("a probe could {}", failed.name)),
+            (.., 0) => Err("no probe was conclusive".into()),
+            (.., passed) => Ok(format!("{passed} denied of {passed} conclusive probes")),
+        };
+        Finding { cure: refusal.map(|(_, cure)| cure.into()), ..finding(guarantee.name(), result) }
+    };
+    let guarantees = Guarantee::ALL.iter().map(judge).collect();
+
+    let mut features = Vec::new();
+    #[cfg(target_os = "linux")]
+    features.extend(linux::mechanisms(&sandbox)?);
+    let mut feature = |name,
+                       prepare: &dyn Fn(&mut crate::Sandbox) -> &mut crate::Sandbox,
+                       how: fn(&crate::Report) -> String| {
+        let report = try_it(prepare(&mut sandbox.clone()));
+        features.push(finding(
+            name,
+            report.error.as_ref().map_or_else(|| Ok(how(&report)), |error| Err(error.to_string())),
+        ));
+    };
+    let held = |report: &crate::Report| {
+        let by = report.limits.iter().map(|(limit, it)| {
+            format!("{limit}: {}", crate::text::json(&it.enforced_by).trim_matches('"'))
+        });
+        Vec::from_iter(by).join(", ")
+    };
+    feature("memory", &|sandbox| sandbox.memory(1 << 30), held);
+    feature("--stage", &|sandbox| sandbox.stage(world.root.join("stage")), |_| "works".into());
+    world.add(".env", "decoy")?;
+    feature("deny .env", &|sandbox| sandbox, |_| "works".into());
+    Ok(Diagnosis { isolation: report.isolation, guarantees, features })
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use super::{Finding, finding};
+    use crate::error::Result;
+    use crate::text::quoted;
+
+    pub fn mechanisms(sandbox: &crate::Sandbox) -> Result<[Finding; 2]> {
+        let policy = sandbox.resolve()?;
+        let (enclosure, _) =
+            crate::linux::Enclosure::build(&policy, &sandbox.setup(&policy), None)?;
+        let host = enclosure.host();
+        let namespaces =
+            finding("namespaces", host.no_namespaces.clone().map_or(Ok("work".into()), Err));
+        let abi = Some(host.landlock).filter(|&abi| abi > 0).map(|abi| format!("ABI {abi}"));
+        let landlock = finding("landlock", abi.ok_or("absent, or older than ABI 2".into()));
+        Ok([
+            Finding { cure: (!namespaces.available).then(cure_for_namespaces), ..namespaces },
+            Finding {
+                cure: (!landlock.available).then(|| crate::plan::linux::ENABLE_LANDLOCK.into()),
+                ..landlock
+            },
+        ])
+    }
+
+    fn cure_for_namespaces() -> String {
+        let sysctl = |name: &str| {
+            std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
+                .unwrap_or_default()
+        };
+        let switches =
+            [("kernel.unprivileged_userns_clone", 1), ("user.max_user_namespaces", 15000)];
+        if let Some((name, value)) =
+            switches.into_iter().find(|(name, _)| sysctl(name).trim() == "0")
+        {
+            return format!("as root, run: sysctl {name}={value}");
+        }
+        // AppArmor reads these characters as a glob, even between quotes.
+        let program = std::env::current_exe().unwrap_or_default().to_string_lossy().into_owned();
+        let pattern: String = program
+            .chars()
+            .flat_map(|c| [r#"\"*?[]{}^@"#.contains(c).then_some('\\'), Some(c)])
+            .flatten()
+            .collect();
+        let apparmor = format!(
+            "where AppArmor restricts user namespaces, as on Ubuntu 24.04, save this as /etc/apparmor.d/stockade \
+             and run `apparmor_parser -r /etc/apparmor.d/stockade` as root. Keep {} where only root can replace it.\n\
+             abi <abi/4.0>,\ninclude <tunables/global>\nprofile stockade \"{pattern}\" flags=(unconfined) {{\n  userns,\n}}",
+            quoted(&program)
+        );
+        if sysctl("kernel.apparmor_restrict_unprivileged_userns").trim() == "1" {
+            return apparmor;
+        }
+        format!(
+            "in Docker, start the container with --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
+             --security-opt systempaths=unconfined, if weakening the container is worth it to you;\n{apparmor}"
+        )
+    }
+}

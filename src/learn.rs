@@ -1,0 +1,179 @@
+//! Turning what a run was refused into a small profile.
+
+use crate::policy::Policy;
+use crate::profile::Profile;
+use crate::report::Report;
+use crate::text::printable;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+pub const HEADER: &str = "# Written by `stockade learn`.";
+/// This many grants in one directory become a grant of the directory.
+const CROWD: usize = 3;
+
+/// Each flag that a hint can have, and the key that says the same in a profile.
+const KEYS: [(&str, &str); 10] = [
+    ("-p", "extends"),
+    ("--read", "filesystem.read"),
+    ("--write", "filesystem.write"),
+    ("--device", "filesystem.devices"),
+    ("--socket-path", "filesystem.sockets"),
+    ("--allow-exec", "exec.allow"),
+    ("--allow-host", "network.allow"),
+    ("--allow-private", "network.private"),
+    ("--host-port", "network.host_ports"),
+    ("--allow-syscall", "syscalls.allow"),
+];
+
+/// Grants by key and value, each with the reason for it.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Lessons(pub BTreeMap<(&'static str, String), String>);
+
+impl Lessons {
+    /// Adds the grants that `report` calls for. They come from hints, which never name a
+    /// credential store or the whole home.
+    pub fn learn(&mut self, report: &Report, policy: &Policy) {
+        let before = self.clone();
+        // A file that was only looked for is granted as a last resort.
+        for probes in [false, true] {
+            for denial in report.denials.iter().filter(|it| it.probe == probes) {
+                let words = denial
+                    .hint
+                    .as_deref()
+                    .filter(|hint| !hint.contains("$'") && !hint.contains(crate::scrub::MARK))
+                    .and_then(shlex::split);
+                for [flag, value] in words.unwrap_or_default().as_chunks().0 {
+                    let key = KEYS.iter().find(|(known, _)| known == flag).map(|(_, key)| *key);
+                    let is_worthy = |key: &&str| {
+                        !probes || *key == "filesystem.read" && may_be_whole(value.as_ref(), policy)
+                    };
+                    let reason = || format!("{} {}", denial.operation.name(), denial.target);
+                    key.filter(is_worthy).into_iter().for_each(|key| {
+                        _ = self.0.entry((key, value.clone())).or_insert_with(reason)
+                    });
+                }
+            }
+            if report.success() || *self != before {
+                break;
+            }
+        }
+        self.group(policy);
+    }
+
+    /// Once the command has worked, a name needs only the ports that it was reached on.
+    pub fn narrow_hosts(&mut self, report: &Report) {
+        for connection in &report.connections {
+            let name = connection.target.rsplit_once(':').map_or("", |(name, _)| name);
+            let is_learned = |(key, value): &(&str, String)| {
+                *key == "network.allow" && value.split(':').next() == Some(name)
+            };
+            if self.0.keys().any(is_learned) {
+                self.0.remove(&("network.allow", name.into()));
+                self.0.insert(
+                    ("network.allow", connection.target.clone()),
+                    format!("connect {}", connection.target),
+                );
+            }
+        }
+    }
+
+    fn group(&mut self, policy: &Policy) {
+        for key in ["filesystem.read", "filesystem.write"] {
+            let mut crowds = BTreeMap::<PathBuf, usize>::new();
+            let parents =
+                self.0.keys().filter(|it| it.0 == key).filter_map(|it| Path::new(&it.1).parent());
+            parents.for_each(|dir| *crowds.entry(dir.into()).or_default() += 1);
+            for (dir, count) in crowds
+                .into_iter()
+                .filter(|(dir, count)| *count >= CROWD && may_be_whole(dir, policy))
+            {
+                self.0
+                    .entry((key, dir.to_string_lossy().into_owned()))
+                    .or_insert(format!("{count} paths in here"));
+            }
+        }
+        let all: BTreeSet<(&str, PathBuf)> =
+            self.0.keys().map(|(key, value)| (*key, value.into())).collect();
+        self.0.retain(|(key, value), _| {
+            let is_under = |wider, skip| {
+                Path::new(value)
+                    .ancestors()
+                    .skip(skip)
+                    .any(|dir| all.contains(&(wider, dir.into())))
+            };
+            match *key {
+                "filesystem.read" => {
+                    !is_under("filesystem.read", 1) && !is_under("filesystem.write", 0)
+                }
+                "filesystem.write" => !is_under("filesystem.write", 1),
+                _ => true,
+            }
+        });
+    }
+
+    /// `base` with the grants added, as commented TOML.
+    pub fn render(&self, base: &Profile, policy: &Policy, command: &str) -> String {
+        let mut lines = BTreeMap::<String, Vec<(toml::Value, &str)>>::new();
+        let mut scalars = BTreeMap::new();
+        flatten("", toml::Value::try_from(base).unwrap_or(false.into()), &mut |key, value| {
+            match value {
+                toml::Value::Array(entries) => {
+                    lines.entry(key).or_default().extend(entries.into_iter().map(|it| (it, "")))
+                }
+                scalar => _ = scalars.insert(key, scalar),
+            }
+        });
+        for ((key, value), reason) in &self.0 {
+            let relative = [(&policy.cwd, "./"), (&policy.caller.home, "~/")].into_iter().find_map(
+                |(dir, prefix)| {
+                    Some(format!("{prefix}{}", Path::new(value).strip_prefix(dir).ok()?.display()))
+                },
+            );
+            let port = value.parse::<i64>().ok().filter(|_| *key == "network.host_ports");
+            let value =
+                port.map_or_else(|| relative.unwrap_or(value.clone()).into(), toml::Value::from);
+            lines.entry((*key).into()).or_default().push((value, reason));
+        }
+        let comment = |text: &str| printable(text).replace('\n', "\\n");
+        let mut text =
+            format!("{HEADER} Read it before you trust it.\n# The command: {}\n", comment(command));
+        scalars.iter().for_each(|(key, value)| text += &format!("{key} = {value}\n"));
+        for (key, entries) in
+            lines.iter().filter(|(key, entries)| !entries.is_empty() || *key == "extends")
+        {
+            text += &format!("\n{key} = [\n");
+            for (value, reason) in entries {
+                text += format!(
+                    "  {value},{}{}",
+                    if reason.is_empty() { "" } else { "  # " },
+                    comment(reason)
+                )
+                .trim_end();
+                text += "\n";
+            }
+            text += "]\n";
+        }
+        text
+    }
+}
+
+/// Whether `path` is narrow enough to grant unasked: not a top-level directory, not one of home's
+/// catch-alls, and with no credential store in it.
+fn may_be_whole(path: &Path, policy: &Policy) -> bool {
+    let catch_alls =
+        [".config", ".local", ".local/share"].map(|name| policy.caller.home.join(name));
+    path.components().count() > 2
+        && policy.caller.can_be_workspace(path)
+        && !catch_alls.iter().any(|it| it == path)
+        && !policy.cwd.starts_with(path)
+        && !policy.files.below(path).any(|(_, rule)| rule.origin.is_from("credentials"))
+}
+
+fn flatten(key: &str, value: toml::Value, add: &mut impl FnMut(String, toml::Value)) {
+    let toml::Value::Table(table) = value else { return add(key.into(), value) };
+    for (name, value) in table {
+        let is_bare = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let name = if is_bare { name } else { toml::Value::from(name).to_string() };
+        flatten(&if key.is_empty() { name } else { format!("{key}.{name}") }, value, add);
+    }
+}

@@ -1,0 +1,176 @@
+//! Sandboxes built ahead of time, each used once.
+//!
+//! A command's policy is always resolved afresh. A waiting sandbox is used only if it was built
+//! from the same rules on the very same files, so it confines exactly as a new one would.
+
+use crate::journal::lock;
+use crate::plan::Setup;
+use crate::platform::{Enclosure, Outlets};
+use crate::policy::paths::Node;
+use crate::policy::{Access, Policy};
+use crate::report::Isolation;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::collections::VecDeque;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex};
+
+/// A few sandboxes that are built ahead, for [`Sandbox::pool`](crate::Sandbox::pool). Clones share them.
+#[derive(Clone)]
+pub struct Pool {
+    shelf: Arc<Mutex<Shelf>>,
+    orders: SyncSender<Order>,
+}
+
+struct Order {
+    policy: Arc<Policy>,
+    setup: Arc<Setup>,
+    /// A used sandbox, to be waited for off the caller's time.
+    spent: Option<Arc<Enclosure>>,
+}
+
+struct Waiting {
+    policy: Arc<Policy>,
+    setup: Arc<Setup>,
+    anchors: Vec<Option<Node>>,
+    built: (Enclosure, Outlets),
+}
+
+struct Shelf {
+    waiting: VecDeque<Waiting>,
+    /// `/proc/self/mountinfo`, which says when the host's mounts have changed.
+    mounts: Option<File>,
+    /// How often they have.
+    generation: u64,
+}
+
+impl Shelf {
+    fn check_mounts(&mut self) -> u64 {
+        let has_changed = |file| {
+            poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0)
+        };
+        if self.mounts.as_ref().is_none_or(has_changed) {
+            self.generation += 1;
+            self.waiting.clear();
+        }
+        self.generation
+    }
+}
+
+impl Pool {
+    /// Keeps up to `size` sandboxes waiting, for the policies most recently used.
+    pub fn new(size: usize) -> std::io::Result<Self> {
+        let mounts = File::open("/proc/self/mountinfo").ok();
+        let shelf = Arc::new(Mutex::new(Shelf { waiting: VecDeque::new(), mounts, generation: 0 }));
+        let ((orders, received), theirs) = (sync_channel::<Order>(size), shelf.clone());
+        std::thread::Builder::new().spawn(move || {
+            for Order { policy, setup, spent } in received {
+                drop(spent);
+                let (generation, anchors) = (lock(&theirs).check_mounts(), anchors(&policy));
+                let Ok(built) = Enclosure::build(&policy, &setup, None) else { continue };
+                // Without mounts, the rules are on whatever files there were at this moment.
+                if built.0.isolation() != Isolation::Namespaces {
+                    return;
+                }
+                let mut shelf = lock(&theirs);
+                if shelf.check_mounts() == generation {
+                    shelf.waiting.push_back(Waiting { policy, setup, anchors, built });
+                }
+                let oldest = (shelf.waiting.len() > size).then(|| shelf.waiting.pop_front());
+                drop((shelf, oldest));
+            }
+        })?;
+        Ok(Self { shelf, orders })
+    }
+
+    /// Whether a sandbox with this policy and set-up can be built before its command is known.
+    pub(crate) fn can_hold(policy: &Policy, setup: &Setup) -> bool {
+        let is_particular =
+            setup.explain || setup.terminal.is_some() || setup.pinned_script.is_some();
+        !is_particular && !policy.is_staged && policy.network.publish.is_empty()
+    }
+
+    pub(crate) fn take(&self, policy: &Policy, setup: &Setup) -> Option<(Enclosure, Outlets)> {
+        let (anchors, mut shelf) = (anchors(policy), lock(&self.shelf));
+        shelf.check_mounts();
+        let fits = |it: &Waiting| {
+            it.anchors == anchors
+                && (it.setup.can_approve, &it.setup.replaced_files)
+                    == (setup.can_approve, &setup.replaced_files)
+                && have_same_walls(&it.policy, policy)
+        };
+        let at = shelf.waiting.iter().position(fits)?;
+        shelf.waiting.remove(at).map(|it| it.built)
+    }
+
+    /// Asks for a sandbox like the one just used. If the builder is behind, none is built.
+    pub(crate) fn restock(
+        &self,
+        policy: Arc<Policy>,
+        setup: Arc<Setup>,
+        spent: Option<Arc<Enclosure>>,
+    ) {
+        let _ = self.orders.try_send(Order { policy, setup, spent });
+    }
+}
+
+/// What is now at each name that a mount holds in place. If the host replaces one, the mount is gone.
+fn anchors(policy: &Policy) -> Vec<Option<Node>> {
+    let files = &policy.files;
+    let mut names: Vec<&std::path::Path> = Vec::new();
+    for root in files.writable_roots() {
+        let held = files.below(root).map(|(path, _)| path).chain(&files.fixed_links).chain([root]);
+        names.extend(held.flat_map(|path| path.ancestors().take_while(|it| it.starts_with(root))));
+    }
+    names.sort_unstable();
+    names.dedup();
+    let look = |path: &std::path::Path| {
+        Some(comparable(policy, &path.into(), (&path.symlink_metadata().ok()?).into()))
+    };
+    names.into_iter().map(look).collect()
+}
+
+/// The audit log is written between any two runs, which must not count as its being replaced.
+fn comparable(policy: &Policy, path: &PathBuf, node: Node) -> Node {
+    let is_record = |rule: &crate::policy::Rule| {
+        rule.access == Access::Protect && rule.origin.is_implied_by(crate::policy::OWN_FILES)
+    };
+    if policy.files.rules.get(path).is_some_and(is_record) {
+        Node { stamp: 0, ..node }
+    } else {
+        node
+    }
+}
+
+fn have_same_walls(a: &Policy, b: &Policy) -> bool {
+    fn rules(policy: &Policy) -> impl Iterator<Item = impl PartialEq> {
+        let node = |path, rule: &crate::policy::Rule| {
+            rule.node.map(|it| {
+                if rule.access == Access::Protect { comparable(policy, path, it) } else { it }
+            })
+        };
+        policy.files.rules.iter().map(move |(path, rule)| {
+            (path.as_os_str(), rule.access, node(path, rule), rule.origin.is_from("system"))
+        })
+    }
+    fn settings(policy: &Policy) -> impl PartialEq {
+        let names =
+            |listed: &[(String, _)]| Vec::from_iter(listed.iter().map(|(name, _)| name.clone()));
+        (
+            (&policy.cwd, &policy.files.links, &policy.files.fixed_links, &policy.git),
+            policy.exec.allow.as_ref().map(|allow| Vec::from_iter(allow.keys())),
+            Vec::from_iter(
+                policy
+                    .limits
+                    .iter()
+                    .filter(|(limit, _)| !limit.is_counted_by_supervisor())
+                    .map(|(limit, (value, _))| (limit, value)),
+            ),
+            [names(&policy.syscalls.allow), names(&policy.syscalls.deny)],
+            Vec::from_iter(policy.waived.keys()),
+            policy.network.allow.is_empty() && policy.network.host_ports.is_empty(),
+        )
+    }
+    rules(a).eq(rules(b)) && settings(a) == settings(b)
+}

@@ -1,0 +1,297 @@
+//! Taking secrets out of text: the values of variables that were given to the command, and
+//! whatever has the shape of a token, a private key or a password in a URL.
+
+use crate::policy::Policy;
+use crate::report::Report;
+use memchr::memmem::{find, find_iter};
+use std::io::{self, Write};
+use std::ops::Range;
+
+pub const MARK: &str = "[redacted]";
+/// No secret is taken to be longer. It bounds what a stream holds back.
+const LONGEST: usize = 16 << 10;
+/// Shorter values, such as `1` or `yes`, are everywhere.
+const SHORTEST: usize = 4;
+
+/// How tokens begin, in lower case, and how many characters at least follow.
+const TOKENS: [(&str, usize); 20] = [
+    ("ghp_", 20),
+    ("gho_", 20),
+    ("ghu_", 20),
+    ("ghs_", 20),
+    ("ghr_", 20),
+    ("github_pat_", 20),
+    ("glpat-", 16),
+    ("akia", 16),
+    ("asia", 16),
+    ("aiza", 30),
+    ("ya29.", 20),
+    ("sk-", 20),
+    ("sk_live_", 16),
+    ("rk_live_", 16),
+    ("xoxb-", 10),
+    ("xoxp-", 10),
+    ("npm_", 30),
+    ("pypi-", 30),
+    ("hf_", 30),
+    ("eyj", 30),
+];
+
+/// What a secret follows, in lower case.
+const LABELS: [&str; 9] = [
+    "bearer ",
+    "authorization: basic ",
+    "password=",
+    "passwd=",
+    "secret=",
+    "token=",
+    "api_key=",
+    "api-key=",
+    "access_key=",
+];
+
+#[derive(Debug, Clone, Default)]
+pub struct Scrubber {
+    /// In lower case, because a secret that has been through a host name is.
+    values: Vec<Vec<u8>>,
+}
+
+impl Scrubber {
+    pub fn new<'a>(values: impl Iterator<Item = &'a [u8]>) -> Self {
+        let values = values.map(<[u8]>::trim_ascii).filter(|value| value.len() >= SHORTEST);
+        Self { values: values.map(<[u8]>::to_ascii_lowercase).collect() }
+    }
+
+    /// For the variables that the user added to `policy`, and `more`. The defaults, PATH and its
+    /// like, hold no secrets and appear in every path.
+    pub fn of<'a>(policy: &'a Policy, more: impl Iterator<Item = &'a String>) -> Self {
+        let is_ordinary = |name: &str| {
+            name == "HOME"
+                || policy
+                    .env
+                    .patterns
+                    .iter()
+                    .any(|(it, origin)| origin.is_built_in() && it.matches(name))
+        };
+        let added =
+            policy.env.variables.iter().filter(|(name, it)| {
+                !it.origin.is_built_in() && !is_ordinary(&name.to_string_lossy())
+            });
+        Self::new(
+            added.map(|(_, it)| it.value.as_encoded_bytes()).chain(more.map(String::as_bytes)),
+        )
+    }
+
+    /// Where the secrets in `text` are, in order. One that runs to the end may be unfinished.
+    fn secrets(&self, text: &[u8]) -> Vec<Range<usize>> {
+        let lower = text.to_ascii_lowercase();
+        let run = |from: usize, is_part: &dyn Fn(u8) -> bool| {
+            from + lower[from..].iter().take(LONGEST).take_while(|&&byte| is_part(byte)).count()
+        };
+        let mut found = Vec::new();
+        for value in &self.values {
+            found.extend(find_iter(&lower, value).map(|at| at..at + value.len()));
+            // Output that was cut at its limit can end in the middle of one.
+            let begun =
+                (2 * SHORTEST..value.len()).rev().find(|&length| lower.ends_with(&value[..length]));
+            found.extend(begun.map(|length| lower.len() - length..lower.len()));
+        }
+        for (prefix, least) in TOKENS {
+            let marks: &[u8] = match prefix {
+                "akia" | "asia" => b"",
+                "eyj" => b"_-.",
+                _ => b"_-",
+            };
+            let is_part = |byte: u8| byte.is_ascii_alphanumeric() || marks.contains(&byte);
+            let starts = find_iter(&lower, prefix)
+                .filter(|&at| at == 0 || !lower[at - 1].is_ascii_alphanumeric());
+            found.extend(
+                starts
+                    .map(|at| at..run(at + prefix.len(), &is_part))
+                    .filter(|it| it.len() >= prefix.len() + least),
+            );
+        }
+        let is_in_word = |byte: u8| byte.is_ascii_graphic() && !b"\"'&<>".contains(&byte);
+        for label in LABELS {
+            let starts = find_iter(&lower, label).map(|at| at + label.len());
+            found.extend(
+                starts.map(|at| at..run(at, &is_in_word)).filter(|it| it.len() >= 2 * SHORTEST),
+            );
+        }
+        for start in find_iter(&lower, "://").map(|at| at + 3) {
+            let authority = &lower
+                [start..run(start, &|byte| byte.is_ascii_graphic() && !b"/\"'".contains(&byte))];
+            let login = &authority[..memchr::memrchr(b'@', authority).unwrap_or(0)];
+            found.extend(
+                memchr::memchr(b':', login).map(|colon| start + colon + 1..start + login.len()),
+            );
+        }
+        for start in find_iter(&lower, "-----begin ") {
+            let block = &lower[start..lower.len().min(start + LONGEST)];
+            if find(&block[..block.len().min(60)], b"private key").is_some() {
+                let end = find(block, b"-----end ")
+                    .and_then(|at| Some(at + 9 + find(&block[at + 9..], b"-----")? + 5));
+                found.push(start..start + end.unwrap_or(block.len()));
+            }
+        }
+        found.sort_by_key(|range| range.start);
+        found.dedup_by(|next, last| {
+            (next.start <= last.end).then(|| last.end = last.end.max(next.end)).is_some()
+        });
+        found
+    }
+
+    pub fn bytes(&self, text: &[u8]) -> Vec<u8> {
+        redact(text, &self.secrets(text))
+    }
+
+    pub fn text(&self, text: &mut String) {
+        *text = String::from_utf8_lossy(&self.bytes(text.as_bytes())).into_owned();
+    }
+
+    pub fn report(&self, report: &mut Report) {
+        let Report { error, program, denials, connections, changes, notes, .. } = report;
+        (error.iter_mut().map(|it| &mut it.message).chain([&mut program.path]))
+            .chain(
+                denials
+                    .iter_mut()
+                    .flat_map(|it| [&mut it.target, &mut it.rule].into_iter().chain(&mut it.hint)),
+            )
+            .chain(connections.iter_mut().map(|it| &mut it.target))
+            .chain(changes.iter_mut().flatten().chain(notes))
+            .for_each(|text| self.text(text));
+    }
+
+    /// A writer that scrubs what it passes to `inner`, a line at a time. `flush` ends the stream.
+    pub fn writer<W: Write>(&self, inner: W) -> Scrubbing<W> {
+        Scrubbing { scrubber: self.clone(), held: Vec::new(), inner }
+    }
+}
+
+fn redact(text: &[u8], secrets: &[Range<usize>]) -> Vec<u8> {
+    let (mut clean, mut from) = (Vec::with_capacity(text.len()), 0);
+    for secret in secrets.iter().take_while(|secret| secret.start < text.len()) {
+        clean.extend([&text[from..secret.start], MARK.as_bytes()].concat());
+        from = secret.end;
+    }
+    [&clean, &text[from..]].concat()
+}
+
+pub struct Scrubbing<W> {
+    scrubber: Scrubber,
+    held: Vec<u8>,
+    inner: W,
+}
+
+impl<W: Write> Write for Scrubbing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.held.extend(bytes);
+        let (held, values) = (&self.held, &self.scrubber.values);
+        // Whole lines, or of an endless one all but the part that a secret could still reach into.
+        let lines = memchr::memrchr(b'\n', held).map_or(0, |at| at + 1);
+        let mut cut =
+            lines.max(if held.len() > 4 * LONGEST { held.len() - 2 * LONGEST } else { 0 });
+        for value in values.iter().filter(|value| value.contains(&b'\n')) {
+            let begun = (1..value.len().min(held.len() + 1))
+                .rev()
+                .find(|&length| held[held.len() - length..].eq_ignore_ascii_case(&value[..length]));
+            cut = cut.min(held.len() - begun.unwrap_or(0));
+        }
+        if cut > 0 {
+            let secrets = self.scrubber.secrets(held);
+            let open =
+                secrets.iter().find(|it| it.start < cut && (it.end > cut || it.end == held.len()));
+            cut = match open {
+                // Secrets that touch are one, which could go on for ever.
+                Some(open) if open.len() > 64 * LONGEST => open.end,
+                Some(open) => memchr::memrchr(b'\n', &held[..open.start])
+                    .map_or(open.start.saturating_sub(LONGEST), |at| at + 1),
+                None => cut,
+            };
+            cut =
+                secrets.iter().find(|it| it.start < cut && it.end > cut).map_or(cut, |it| it.start);
+            self.inner.write_all(&redact(&held[..cut], &secrets))?;
+            self.held.drain(..cut);
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.write_all(&self.scrubber.bytes(&std::mem::take(&mut self.held)))?;
+        self.inner.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEY: &str =
+        "-----BEGIN OPENSSH PRIVATE KEY-----\nZGVjb3k=\n-----END OPENSSH PRIVATE KEY-----";
+
+    fn scrubber() -> Scrubber {
+        Scrubber::new([&b"Hunter2-decoy"[..], b"two\nlines here", b"1"].into_iter())
+    }
+
+    fn samples() -> Vec<(String, String)> {
+        let token = |prefix: &str| format!("{prefix}{}", "A1b2".repeat(9));
+        let whole = [
+            "hunter2-DECOY".into(),
+            "two\nlines here".into(),
+            KEY.into(),
+            token("ghp_"),
+            token("sk-"),
+            token("AKIA"),
+            token("eyJa.b."),
+        ];
+        let mut samples: Vec<_> =
+            whole.map(|secret| (format!("a {secret} b"), format!("a {MARK} b"))).into();
+        samples.push((
+            "https://me:p@ss@example.com/a:b@c".into(),
+            format!("https://me:{MARK}@example.com/a:b@c"),
+        ));
+        samples.push((
+            "Authorization: Bearer abcdefgh1234\r".into(),
+            format!("Authorization: Bearer {MARK}\r"),
+        ));
+        let harmless = [
+            "task-runner-with-a-long-name-1",
+            "https://example.com:8080/",
+            "asia-southeast1-a-zone-name",
+            "token=1 é",
+        ];
+        samples.extend(harmless.map(|text| (text.into(), text.into())));
+        samples
+    }
+
+    #[test]
+    fn secrets_go_and_the_rest_stays() {
+        for (mut text, expected) in samples() {
+            scrubber().text(&mut text);
+            assert_eq!(text, expected);
+        }
+    }
+
+    #[test]
+    fn a_stream_comes_out_the_same_however_it_is_cut() {
+        let (mut random, samples) = (fastrand::Rng::with_seed(3), samples());
+        for round in 0..200 {
+            let (count, separator, chunk) =
+                if round % 100 == 0 { (4000, " ", 9000) } else { (8, ["\n", " "][round % 2], 9) };
+            let usable = |(text, _): &&(String, String)| count < 100 || !text.contains('\n');
+            let usable: Vec<_> = samples.iter().filter(usable).collect();
+            let (text, expected): (Vec<_>, Vec<_>) =
+                (0..count).map(|_| (*random.choice(&usable).unwrap()).clone()).unzip();
+            let (text, mut writer) = (text.join(separator), scrubber().writer(Vec::new()));
+            let mut rest = text.as_bytes();
+            while !rest.is_empty() {
+                writer
+                    .write_all(rest.split_off(..random.usize(1..chunk).min(rest.len())).unwrap())
+                    .unwrap();
+                assert!(writer.held.len() < 6 * LONGEST);
+            }
+            writer.flush().unwrap();
+            assert_eq!(String::from_utf8(writer.inner).unwrap(), expected.join(separator));
+        }
+    }
+}

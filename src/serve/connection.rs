@@ -1,0 +1,237 @@
+//! One client: reading its messages, answering them, and ending its runs when it goes.
+//!
+//! Threads take turns to read. The one that reads a request serves it, so no hand-over stands
+//! between a request and its run.
+
+use super::messages::{self, BUSY, Call, Failure, INVALID_REQUEST, Incoming};
+use super::{APPROVAL_PATIENCE, Server};
+use crate::Session;
+use crate::command::Handle;
+use crate::journal::lock;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::Serialize;
+use serde_json::{Value, json};
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+const MAX_REQUEST: u64 = 16 << 20;
+const MAX_IN_FLIGHT: usize = 256;
+const MAX_IDLE_THREADS: usize = 4;
+/// How long runs may go on for a client that has closed its end but is still reading.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// A request that is being served.
+#[derive(Default)]
+pub struct InFlight {
+    pub handle: Option<Handle>,
+    pub is_cancelled: bool,
+}
+
+pub struct Connection {
+    pub server: Arc<Server>,
+    /// Absent once it has ended.
+    input: Mutex<Option<BufReader<File>>>,
+    output: File,
+    writing: Mutex<()>,
+    idle_threads: AtomicUsize,
+    next_number: AtomicU64,
+    /// By the request's id, as JSON.
+    pub in_flight: Mutex<HashMap<String, InFlight>>,
+    pub sessions: Mutex<HashMap<u64, Arc<Session>>>,
+    questions: Mutex<HashMap<String, Sender<bool>>>,
+    /// Dropped when the input ends.
+    is_open: Mutex<Option<Sender<()>>>,
+}
+
+impl Connection {
+    /// Returns once the client has gone and nothing of it is running.
+    pub fn serve(server: Arc<Server>, input: File, output: File) {
+        let (is_open, closed) = channel();
+        let (writing, idle_threads, next_number, in_flight, sessions, questions) =
+            Default::default();
+        let (input, is_open) = (Some(BufReader::new(input)).into(), Some(is_open).into());
+        let connection = Arc::new(Self {
+            server,
+            input,
+            output,
+            writing,
+            idle_threads,
+            next_number,
+            in_flight,
+            sessions,
+            questions,
+            is_open,
+        });
+        connection.add_thread();
+        let _ = closed.recv();
+        let (closed_at, tick) = (Instant::now(), Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
+        let is_busy = || !lock(&connection.in_flight).is_empty();
+        let is_listening = || {
+            poll(&mut [PollFd::new(&connection.output, PollFlags::empty())], Some(&tick)) == Ok(0)
+        };
+        while is_busy() && closed_at.elapsed() < GRACE && is_listening() {}
+        lock(&connection.questions).clear();
+        let keys: Vec<_> = lock(&connection.in_flight).keys().cloned().collect();
+        keys.iter().for_each(|key| _ = connection.cancel(key));
+        drop(std::mem::take(&mut *lock(&connection.sessions)));
+        // Their audit records are still to be written. A client that has stopped reading is not waited for.
+        while is_busy() && closed_at.elapsed() < 2 * GRACE {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    fn add_thread(self: &Arc<Self>) {
+        self.idle_threads.fetch_add(1, SeqCst);
+        let connection = self.clone();
+        if std::thread::Builder::new().spawn(move || connection.take_turns()).is_err() {
+            self.idle_threads.fetch_sub(1, SeqCst);
+        }
+    }
+
+    fn take_turns(self: Arc<Self>) {
+        while let Some((key, id, call)) = self.next_request() {
+            if self.idle_threads.fetch_sub(1, SeqCst) == 1 {
+                self.add_thread();
+            }
+            let (result, aftermath) = self.call(&key, id.as_ref(), call);
+            // Its id is free again by the time that the client has the answer.
+            let answered = format!("answering {}", self.new_number());
+            let served = {
+                let mut in_flight = lock(&self.in_flight);
+                in_flight.insert(answered.clone(), InFlight::default());
+                in_flight.remove(&key)
+            };
+            id.into_iter().for_each(|id| self.respond(id, &result));
+            drop((served, aftermath));
+            lock(&self.in_flight).remove(&answered);
+            self.server.in_flight.fetch_sub(1, SeqCst);
+            if self
+                .idle_threads
+                .fetch_update(SeqCst, SeqCst, |idle| (idle < MAX_IDLE_THREADS).then_some(idle + 1))
+                .is_err()
+            {
+                return;
+            }
+        }
+    }
+
+    /// Reads up to the next request that takes time, and notes it, so that a `cancel` finds it.
+    fn next_request(&self) -> Option<(String, Option<Value>, Call)> {
+        let mut input = lock(&self.input);
+        loop {
+            let (reader, mut line) = (input.as_mut()?, Vec::new());
+            if !matches!(
+                reader.by_ref().take(MAX_REQUEST + 1).read_until(b'\n', &mut line),
+                Ok(1..)
+            ) {
+                (*input, *lock(&self.is_open)) = (None, None);
+                return None;
+            }
+            let message = if line.len() as u64 > MAX_REQUEST {
+                self.refuse(
+                    Value::Null,
+                    Failure::new(INVALID_REQUEST, "a message can be at most 16 MiB"),
+                );
+                let _ = line.ends_with(b"\n") || reader.skip_until(b'\n').is_ok();
+                continue;
+            } else if line.trim_ascii().is_empty() {
+                continue;
+            } else {
+                messages::parse(&line)
+            };
+            match message {
+                Err((id, failure)) => self.refuse(id, failure),
+                Ok(Incoming::Answer { id, is_yes }) => {
+                    _ = lock(&self.questions).remove(&id.to_string()).map(|it| it.send(is_yes))
+                }
+                Ok(Incoming::Request { id, call: Call::Cancel(cancel) }) => {
+                    let cancelled = self.cancel(&cancel.id.to_string());
+                    id.into_iter()
+                        .for_each(|id| self.respond(id, &Ok(json!({ "cancelled": cancelled }))));
+                }
+                Ok(Incoming::Request { id, call }) => match self.admit(id.as_ref()) {
+                    Ok(key) => return Some((key, id, call)),
+                    Err(failure) => self.refuse(id.unwrap_or_default(), failure),
+                },
+            }
+        }
+    }
+
+    fn admit(&self, id: Option<&Value>) -> Result<String, Failure> {
+        let key = id.map_or_else(|| format!("unnamed {}", self.new_number()), Value::to_string);
+        let mut in_flight = lock(&self.in_flight);
+        if in_flight.contains_key(&key) {
+            return Err(Failure::new(INVALID_REQUEST, "a request with this id is still running"));
+        }
+        let has_room = self
+            .server
+            .in_flight
+            .fetch_update(SeqCst, SeqCst, |count| (count < MAX_IN_FLIGHT).then_some(count + 1));
+        has_room.map_err(|_| {
+            Failure::new(
+                BUSY,
+                format!("{MAX_IN_FLIGHT} requests are running; try again when one has ended"),
+            )
+        })?;
+        in_flight.insert(key.clone(), InFlight::default());
+        Ok(key)
+    }
+
+    fn cancel(&self, key: &str) -> bool {
+        let mut in_flight = lock(&self.in_flight);
+        let Some(request) = in_flight.get_mut(key) else { return false };
+        request.is_cancelled = true;
+        request.handle.iter().for_each(Handle::kill);
+        true
+    }
+
+    pub fn new_number(&self) -> u64 {
+        self.next_number.fetch_add(1, SeqCst) + 1
+    }
+
+    /// Blocks while the client is not reading, so nothing piles up for it.
+    pub fn send(&self, message: &impl Serialize) -> std::io::Result<()> {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+        let _one_at_a_time = lock(&self.writing);
+        (&self.output).write_all(&line).inspect_err(|_| *lock(&self.is_open) = None)
+    }
+
+    fn refuse(&self, id: Value, failure: Failure) {
+        self.respond::<()>(id, &Err(failure));
+    }
+
+    fn respond<T: Serialize>(&self, id: Value, result: &Result<T, Failure>) {
+        #[derive(Serialize)]
+        struct Response<'a, T> {
+            jsonrpc: &'static str,
+            id: Value,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            result: Option<&'a T>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            error: Option<&'a Failure>,
+        }
+        let _ = self.send(&Response {
+            jsonrpc: "2.0",
+            id,
+            result: result.as_ref().ok(),
+            error: result.as_ref().err(),
+        });
+    }
+
+    /// Asks the client whether the request `asker` may connect to `target`. Silence means no.
+    pub fn ask(&self, asker: &Value, target: &str) -> bool {
+        let (id, (answer, answered)) = (json!(format!("approve-{}", self.new_number())), channel());
+        lock(&self.questions).insert(id.to_string(), answer);
+        let question = json!({ "jsonrpc": "2.0", "id": id, "method": "approve", "params": { "id": asker, "target": target } });
+        let is_yes =
+            self.send(&question).is_ok() && answered.recv_timeout(APPROVAL_PATIENCE) == Ok(true);
+        lock(&self.questions).remove(&id.to_string());
+        is_yes
+    }
+}

@@ -1,0 +1,259 @@
+//! What each method does.
+
+use super::connection::Connection;
+use super::messages::{BUSY, Call, Changes, Encoding, Failure, INVALID_PARAMS, OpenSession, Run};
+use crate::error::ErrorKind;
+use crate::journal::lock;
+use crate::launch::Aftermath;
+use crate::policy::paths::Resolver;
+use crate::profile::Reference;
+use crate::text::quoted;
+use crate::{Command, Output, Profile, Report, Sandbox, Stage, Stdio};
+use serde::Serialize;
+use serde_json::{Value, json};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// For a run whose output is held until it ends.
+const MAX_OUTPUT: u64 = 16 << 20;
+const MAX_SESSIONS: usize = 64;
+const DEFAULT_EXPIRY: Duration = Duration::from_secs(3600);
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Reply {
+    Ran { report: Box<Report>, stdout: String, stderr: String },
+    Other(Value),
+}
+
+fn invalid(message: &str) -> Failure {
+    Failure::new(INVALID_PARAMS, message)
+}
+
+impl Connection {
+    pub(super) fn call(
+        self: &Arc<Self>,
+        key: &str,
+        id: Option<&Value>,
+        call: Call,
+    ) -> (Result<Reply, Failure>, Option<Aftermath>) {
+        let id = id.cloned().unwrap_or_default();
+        let result = match call {
+            Call::Run(run) => {
+                let encoding = run.encoding;
+                return match self.command(id, *run) {
+                    Ok(command) => self.run(key, command, encoding),
+                    Err(failure) => (Err(failure), None),
+                };
+            }
+            Call::OpenSession(open) => self.open_session(id, *open),
+            Call::CloseSession(close) => {
+                let session = lock(&self.sessions).remove(&close.session);
+                Ok(json!({ "closed": session.is_some() }))
+            }
+            Call::Diff(changes) => {
+                self.stage(&changes).and_then(|mut it| Ok(json!({ "changes": it.diff()? })))
+            }
+            Call::Apply(changes) => {
+                self.stage(&changes).and_then(|mut it| Ok(json!(it.apply(&changes.paths)?)))
+            }
+            Call::Discard(changes) => {
+                self.stage(&changes).and_then(|it| Ok(it.discard().map(|()| json!({}))?))
+            }
+            Call::Cancel(_) => unreachable!("a cancellation is served as it is read"),
+        };
+        (result.map(Reply::Other), None)
+    }
+
+    fn sandbox(
+        self: &Arc<Self>,
+        id: Value,
+        cwd: Option<PathBuf>,
+        policy: Option<Profile>,
+        approve: bool,
+    ) -> Result<Sandbox, Failure> {
+        let mut sandbox = self.server.base.clone();
+        sandbox.request.cwd = cwd;
+        if let Some(mut policy) = policy {
+            let parents = policy.extends.take();
+            // An error in reading a file would show its contents, which the ceiling may not allow.
+            if parents.iter().flatten().any(|name| Reference::is_path(name)) {
+                return Err(invalid("a request can extend profiles by name only"));
+            }
+            // As with -p: `git` alone is laid over `workspace`.
+            parents.iter().flatten().for_each(|name| _ = sandbox.profile(name));
+            sandbox
+                .layer("the request", Profile { extends: parents.filter(Vec::is_empty), ..policy });
+        }
+        if approve {
+            let connection = Arc::downgrade(self);
+            sandbox.approve_with(move |target| {
+                connection.upgrade().is_some_and(|it| it.ask(&id, target))
+            });
+        }
+        Ok(sandbox)
+    }
+
+    fn command(self: &Arc<Self>, id: Value, run: Run) -> Result<Command, Failure> {
+        let (program, arguments) = run.argv.split_first().ok_or(invalid("`argv` is empty"))?;
+        let mut command = match run.session {
+            Some(_)
+                if run.policy.is_some() || run.stage.is_some() || run.explain || run.approve =>
+            {
+                return Err(invalid(
+                    "a session's `policy`, `explain` and `approve` are set when it is opened, and it has no `stage`",
+                ));
+            }
+            Some(number) => {
+                let session =
+                    lock(&self.sessions).get(&number).filter(|it| !it.has_ended()).cloned();
+                let mut command = session
+                    .ok_or(invalid(
+                        "there is no such session: it was closed, expired or passed a limit",
+                    ))?
+                    .command(program);
+                run.cwd.into_iter().for_each(|dir| _ = command.current_dir(dir));
+                command
+            }
+            None => {
+                let mut sandbox = self.sandbox(id.clone(), run.cwd, run.policy, run.approve)?;
+                sandbox.stage = run.stage.map(|dir| self.place_for_stage(&dir)).transpose()?;
+                sandbox.most_output = (!run.stream).then_some(MAX_OUTPUT);
+                sandbox.explain = run.explain;
+                Command::under(sandbox, program.as_ref())
+            }
+        };
+        command.args(arguments).scrub_output(run.scrub);
+        (command.invocation.labels, command.invocation.sha256) = (run.labels, run.sha256);
+        if let Some(input) = run.stdin {
+            command.stdin(Stdio::bytes(input.into_bytes()?));
+        }
+        if run.stream {
+            let stream = |name| {
+                Stdio::writer(Stream {
+                    connection: self.clone(),
+                    id: id.clone(),
+                    name,
+                    encoding: run.encoding,
+                    held: Vec::new(),
+                })
+            };
+            command.stdout(stream("stdout")).stderr(stream("stderr"));
+        }
+        Ok(command)
+    }
+
+    fn run(
+        &self,
+        key: &str,
+        mut command: Command,
+        encoding: Encoding,
+    ) -> (Result<Reply, Failure>, Option<Aftermath>) {
+        let (Output { report, stdout, stderr }, aftermath) = match command.launch_capturing() {
+            Ok(launched) => {
+                if let Some(request) = lock(&self.in_flight).get_mut(key) {
+                    let handle = request.handle.insert(launched.handle());
+                    request.is_cancelled.then(|| handle.kill());
+                }
+                let (output, aftermath) = launched.finish();
+                (output, Some(aftermath))
+            }
+            Err(refusal) => (refusal.into(), None),
+        };
+        (
+            Ok(Reply::Ran {
+                report: report.into(),
+                stdout: encoding.encode(&stdout),
+                stderr: encoding.encode(&stderr),
+            }),
+            aftermath,
+        )
+    }
+
+    fn open_session(self: &Arc<Self>, id: Value, open: OpenSession) -> Result<Value, Failure> {
+        let mut sandbox = self.sandbox(id, open.cwd, open.policy, open.approve)?;
+        (sandbox.most_output, sandbox.explain) = (Some(MAX_OUTPUT), open.explain);
+        let session = sandbox.session(open.expiry.map_or(DEFAULT_EXPIRY, |expiry| expiry.0))?;
+        let (mut sessions, number) = (lock(&self.sessions), self.new_number());
+        sessions.retain(|_, session| !session.has_ended());
+        if sessions.len() >= MAX_SESSIONS {
+            return Err(Failure::new(
+                BUSY,
+                format!("a client can have {MAX_SESSIONS} sessions; close one"),
+            ));
+        }
+        sessions.insert(number, session.into());
+        Ok(json!({ "session": number }))
+    }
+
+    /// The server writes a stage itself, so a request cannot put one just anywhere.
+    fn place_for_stage(&self, dir: &Path) -> Result<PathBuf, Failure> {
+        let ceiling = self.server.ceiling.resolve()?;
+        let real = Resolver::default()
+            .resolve(&ceiling.cwd.join(dir))
+            .map_err(|error| invalid(&error.to_string()))?
+            .path;
+        let temporary = std::env::temp_dir().canonicalize().unwrap_or("/tmp".into());
+        let is_granted = ceiling
+            .files
+            .access(&real)
+            .is_some_and(|access| access != crate::policy::Access::Scratch);
+        if ceiling.files.is_writable(&real)
+            || !is_granted && real.parent().is_some_and(|it| it.starts_with(&temporary))
+        {
+            return Ok(real);
+        }
+        let cause = format!(
+            "the stage {} is neither writable under the ceiling nor in {}",
+            quoted(&real),
+            quoted(temporary)
+        );
+        Err(ErrorKind::Ceiling.because(cause).into())
+    }
+
+    fn stage(&self, changes: &Changes) -> Result<Stage, Failure> {
+        let mut stage = Stage::open(self.place_for_stage(&changes.stage)?)?;
+        stage.hold_under(&self.server.ceiling.resolve()?)?;
+        Ok(stage)
+    }
+}
+
+/// Sends output to the client as it comes.
+struct Stream {
+    connection: Arc<Connection>,
+    id: Value,
+    name: &'static str,
+    encoding: Encoding,
+    /// The start of a character whose end has not come yet.
+    held: Vec<u8>,
+}
+
+impl Stream {
+    fn send(&mut self, length: usize) -> io::Result<()> {
+        if length == 0 {
+            return Ok(());
+        }
+        let params = json!({ "id": self.id, "stream": self.name, "data": self.encoding.encode(&self.held[..length]) });
+        self.held.drain(..length);
+        self.connection.send(&json!({ "jsonrpc": "2.0", "method": "output", "params": params }))
+    }
+}
+
+impl Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.held.extend(bytes);
+        let unfinished = self
+            .held
+            .utf8_chunks()
+            .last()
+            .filter(|_| self.encoding == Encoding::Text)
+            .map_or(0, |chunk| chunk.invalid().len());
+        self.send(self.held.len() - unfinished).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.send(self.held.len())
+    }
+}

@@ -1,0 +1,135 @@
+//! `stockade serve`: JSON-RPC 2.0, one message a line, on standard streams or a unix socket.
+
+mod connection;
+pub mod messages;
+mod methods;
+
+use crate::error::{Context, ErrorKind, Result};
+use crate::text::quoted;
+use crate::{Pool, Sandbox};
+use connection::Connection;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+/// How long a question about a host waits for its answer.
+pub const APPROVAL_PATIENCE: Duration = Duration::from_secs(30);
+const MAX_CLIENTS: usize = 256;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  echo '{\"jsonrpc\":\"2.0\",\"id\":1,\"method\":\"run\",\"params\":{\"argv\":[\"id\"]}}' | stockade serve"
+)]
+pub struct Options {
+    /// Listen on this unix socket instead, for clients of the same user
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// What requests may allow at most
+    #[arg(long, value_name = "PROFILE", default_value = "workspace")]
+    ceiling: Vec<PathBuf>,
+    /// Append a JSON line to this file as each run starts and ends
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
+    /// How many sandboxes to keep built ahead
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(..=64))]
+    warm: u8,
+}
+
+/// What all clients share.
+struct Server {
+    /// Every request's sandbox starts as this.
+    base: Sandbox,
+    /// The ceiling as a policy of its own.
+    ceiling: Sandbox,
+    in_flight: AtomicUsize,
+}
+
+pub fn serve(options: Options) -> Result<()> {
+    let (mut base, mut ceiling) = (Sandbox::new(), Sandbox::new());
+    for profile in &options.ceiling {
+        base.ceiling(profile);
+        ceiling.profile(profile);
+    }
+    ceiling.check()?;
+    if let Some(file) = &options.audit {
+        crate::audit::open(file)?;
+        base.audit(file);
+        ceiling.keep_from_commands(file);
+    }
+    let listener = options
+        .socket
+        .as_deref()
+        .map(|path| listen(path).or_refuse(ErrorKind::Setup, quoted(path)))
+        .transpose()?;
+    // A run that replaced the socket could pose as the server.
+    options.socket.iter().for_each(|path| _ = base.keep_from_commands(path));
+    crate::sys::make_room_for_descriptors();
+    if options.warm > 0 {
+        let pool =
+            Pool::new(options.warm.into()).or_refuse(ErrorKind::Setup, "cannot start a thread")?;
+        // The default request may be one that this ceiling refuses.
+        let _ = base.pool(&pool).warm_up(options.warm.min(2).into());
+    }
+    let server = Arc::new(Server { base, ceiling, in_flight: AtomicUsize::new(0) });
+    let served = match listener.zip(options.socket) {
+        Some((listener, path)) => accept(&server, &listener, path),
+        None => (|| {
+            let [input, output] =
+                [0, 1].map(|number| crate::sys::duplicate_inherited(number).map(File::from));
+            Connection::serve(server, input?, output?);
+            Ok(())
+        })(),
+    };
+    served.or_refuse(ErrorKind::Setup, "cannot serve")
+}
+
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    let is_socket = path.symlink_metadata().is_ok_and(|meta| meta.file_type().is_socket());
+    if is_socket
+        && UnixStream::connect(path)
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    {
+        std::fs::remove_file(path)?;
+    }
+    // There is no other thread yet to be affected.
+    let umask = rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o177));
+    let listener = UnixListener::bind(path);
+    rustix::process::umask(umask);
+    listener
+}
+
+fn accept(server: &Arc<Server>, listener: &UnixListener, path: PathBuf) -> io::Result<()> {
+    let mut signals = crate::sys::signals::catch(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP])?;
+    std::thread::Builder::new().spawn(move || {
+        let mut caught = [0];
+        let _ = signals.read_exact(&mut caught);
+        let _ = std::fs::remove_file(path);
+        // Each sandbox ends by itself when this process does.
+        std::process::exit(128 + i32::from(caught[0] & 0x7f));
+    })?;
+    let clients = Arc::new(AtomicUsize::new(0));
+    loop {
+        let Ok((stream, _)) = listener.accept() else {
+            std::thread::sleep(Duration::from_millis(10));
+            continue;
+        };
+        let is_ours = crate::sys::peer_user(&stream) == Ok(rustix::process::geteuid().as_raw());
+        let Some(output) =
+            stream.try_clone().ok().filter(|_| is_ours && clients.load(Relaxed) < MAX_CLIENTS)
+        else {
+            continue;
+        };
+        let (server, clients) = (server.clone(), clients.clone());
+        let _ = std::thread::Builder::new().spawn(move || {
+            clients.fetch_add(1, Relaxed);
+            Connection::serve(server, OwnedFd::from(stream).into(), OwnedFd::from(output).into());
+            clients.fetch_sub(1, Relaxed);
+        });
+    }
+}

@@ -1,0 +1,190 @@
+//! Making a stage's changes in the real tree. A path that is already as it should be is done, and
+//! each file arrives by one rename, so an apply that was killed finishes when it is run again.
+
+use super::manifest::{Entry, Layer, State};
+use super::tree::{self, Unlocked};
+use crate::policy::git::GitWrite;
+use crate::policy::git_index;
+use rustix::fs::{self, AtFlags, Mode, OFlags};
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+/// Where a file is written before it takes its name.
+const ARRIVING: &str = ".stockade-arriving";
+
+/// One change to make.
+pub struct Step<'a> {
+    pub layer: &'a Layer,
+    pub entry: &'a Entry,
+    /// The layer's directory, and the new file in it.
+    pub upper: &'a Path,
+    pub source: PathBuf,
+    /// What the real tree has now.
+    pub now: Option<State>,
+}
+
+impl<'a> Step<'a> {
+    pub fn new(layer: &'a Layer, entry: &'a Entry, upper: &'a Path) -> io::Result<Self> {
+        let (root, path) = (&layer.root.0, &entry.path.0);
+        let source = upper.join(path.strip_prefix(root).map_err(io::Error::other)?);
+        Ok(Self { layer, entry, upper, source, now: tree::current(root, path)? })
+    }
+
+    pub fn path(&self) -> &'a Path {
+        &self.entry.path.0
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.now == self.entry.after
+    }
+
+    /// Whether the path is no longer as the run found it.
+    pub fn conflicts(&self) -> bool {
+        let [was, is, will_be] =
+            [self.entry.before, self.now, self.entry.after].map(State::is_directory);
+        let is_half_done = is && will_be || self.now.is_none() && was != will_be;
+        !self.is_done() && !is_half_done && (self.now != self.entry.before || self.entry.is_stale)
+    }
+
+    /// The new contents: a file's bytes up to `most`, or a link's text.
+    pub fn contents(&self, most: u64) -> io::Result<Vec<u8>> {
+        let _unlocked = Unlocked::reach(self.upper, &self.source);
+        if !tree::is_reachable(self.upper, &self.source) {
+            return Err(io::Error::other("the stage has been tampered with"));
+        }
+        read(&self.source, self.entry.after, most)
+    }
+
+    /// Whether it may be applied at all.
+    pub fn is_permitted(&self) -> bool {
+        self.layer.permits(self.entry)
+            && match self.layer.git().write(self.path()) {
+                Some(kind @ (GitWrite::Head | GitWrite::Index)) if !self.is_done() => self
+                    .contents(git_index::MAX_BYTES)
+                    .is_ok_and(|new| git_index::may_replace(self.path(), kind, &new)),
+                _ => true,
+            }
+    }
+
+    fn must_remove(&self) -> bool {
+        let [is, will_be] = [self.now, self.entry.after].map(State::is_directory);
+        self.now.is_some() && (self.entry.after.is_none() || is != will_be)
+    }
+
+    fn in_parent(
+        &self,
+        act: impl FnOnce(&OwnedFd, &std::ffi::OsStr) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (parent, name) =
+            self.path().parent().zip(self.path().file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let dir = tree::open_directory(parent)?;
+        let mut unlocked = Unlocked::default();
+        unlocked.add(parent, if parent.starts_with(&self.layer.root.0) { 0o300 } else { 0 });
+        act(&dir, name)
+    }
+
+    fn remove(&self) -> io::Result<()> {
+        let flags =
+            if State::is_directory(self.now) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        self.in_parent(|dir, name| Ok(fs::unlinkat(dir, name, flags)?))
+    }
+
+    fn create(&self) -> io::Result<()> {
+        let Some(after) = self.entry.after else { return Ok(()) };
+        self.in_parent(|dir, name| {
+            if let State::Directory { .. } = after {
+                return Ok(if State::is_directory(self.now) {
+                    ()
+                } else {
+                    fs::mkdirat(dir, name, Mode::RWXU)?
+                });
+            }
+            let _ = fs::unlinkat(dir, ARRIVING, AtFlags::empty());
+            let arrived = self
+                .write_beside(dir, after)
+                .and_then(|()| Ok(fs::renameat(dir, ARRIVING, dir, name)?));
+            arrived.inspect_err(|_| _ = fs::unlinkat(dir, ARRIVING, AtFlags::empty()))
+        })
+    }
+
+    fn write_beside(&self, dir: &OwnedFd, after: State) -> io::Result<()> {
+        let State::File { mode, .. } = after else {
+            return Ok(fs::symlinkat(self.contents(u64::MAX)?, dir, ARRIVING)?);
+        };
+        self.contents(0)?;
+        let _unlocked = Unlocked::reach(self.upper, &self.source);
+        let mut source = tree::open(&self.source)?;
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let mut file = File::from(fs::openat(dir, ARRIVING, flags, Mode::RUSR | Mode::WUSR)?);
+        io::copy(&mut source, &mut file)?;
+        file.set_modified(source.metadata()?.modified()?)?;
+        Ok(fs::fchmod(file, permissions(mode))?)
+    }
+
+    fn finish_directory(&self) -> io::Result<()> {
+        let Some(State::Directory { mode }) = self.entry.after else { return Ok(()) };
+        tree::open_directory(self.path())?;
+        // A shared directory's set-group-id bit is the host's business.
+        let inherited =
+            fs::lstat(self.path()).map(|stat| Mode::from_raw_mode(stat.st_mode) & Mode::SGID)?;
+        Ok(fs::chmod(self.path(), permissions(mode) | inherited)?)
+    }
+}
+
+fn permissions(mode: u32) -> Mode {
+    Mode::from_raw_mode((mode & 0o1777) as _)
+}
+
+pub fn read(path: &Path, state: Option<State>, most: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    match state {
+        Some(State::File { .. }) => _ = tree::open(path)?.take(most).read_to_end(&mut bytes)?,
+        Some(State::Link { .. }) => bytes = path.read_link()?.into_os_string().into_encoded_bytes(),
+        _ => {}
+    }
+    Ok(bytes)
+}
+
+/// The paths that stand in the way of `steps`.
+pub fn conflicts(steps: &[Step]) -> io::Result<Vec<PathBuf>> {
+    let paths = |keep: &dyn Fn(&Step) -> bool| {
+        steps.iter().filter(|it| keep(it)).map(Step::path).collect::<HashSet<_>>()
+    };
+    let (removed, made) =
+        (paths(&|it| it.must_remove()), paths(&|it| State::is_directory(it.entry.after)));
+    let mut found = Vec::new();
+    for step in steps.iter().filter(|step| !step.is_done()) {
+        let has_parent = || {
+            step.path().parent().is_some_and(|it| made.contains(it))
+                || tree::is_reachable(&step.layer.root.0, step.path())
+        };
+        if step.conflicts() || step.entry.after.is_some() && !has_parent() {
+            found.push(step.path().to_owned());
+        } else if step.must_remove() && State::is_directory(step.now) {
+            let inside = step
+                .path()
+                .read_dir()?
+                .map(|entry| Ok(entry?.path()))
+                .collect::<io::Result<Vec<_>>>()?;
+            found.extend(inside.into_iter().filter(|path| !removed.contains(&**path)));
+        }
+    }
+    Ok(found)
+}
+
+/// `steps` are in the order of their layers' entries.
+pub fn carry_out(steps: &[Step]) -> io::Result<()> {
+    let to_do = || steps.iter().filter(|step| !step.is_done());
+    let naming = |step: &Step, result: io::Result<()>| {
+        result.map_err(|error| io::Error::other(format!("{}: {error}", step.path().display())))
+    };
+    to_do()
+        .rev()
+        .filter(|step| step.must_remove())
+        .try_for_each(|step| naming(step, step.remove()))?;
+    to_do().try_for_each(|step| naming(step, step.create()))?;
+    to_do().rev().try_for_each(|step| naming(step, step.finish_directory()))
+}

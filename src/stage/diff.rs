@@ -1,0 +1,76 @@
+//! Describing one change for a person to review.
+
+use super::apply::{Step, read};
+use super::manifest::State;
+use serde::{Deserialize, Serialize};
+use std::io;
+use std::time::Duration;
+
+/// Larger files are not compared line by line.
+const MAX_TEXT: u64 = 4 << 20;
+
+/// One path that a stage would change.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Change {
+    pub path: String,
+    pub kind: ChangeKind,
+    /// Such as `file 644`, `directory 755` or `link`.
+    pub before: Option<String>,
+    pub after: Option<String>,
+    /// The hunks of a unified diff. Absent for a binary or very large file.
+    pub diff: Option<String>,
+    /// The real file has changed since, so applying this is refused.
+    pub conflict: bool,
+    /// It is in a protected path, and is never applied.
+    pub protected: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Added,
+    Modified,
+    Deleted,
+}
+
+fn describe(state: State) -> String {
+    match state {
+        State::File { mode, .. } => format!("file {mode:03o}"),
+        State::Directory { mode } => format!("directory {mode:03o}"),
+        State::Link { .. } => "link".into(),
+        State::Special => "special file".into(),
+    }
+}
+
+pub fn change(step: &Step) -> io::Result<Change> {
+    let protected = !step.is_permitted();
+    let text = |bytes: Vec<u8>| {
+        String::from_utf8(bytes).ok().filter(|it| it.len() as u64 <= MAX_TEXT && !it.contains('\0'))
+    };
+    let old =
+        text(read(step.path(), step.now.filter(|_| !protected), MAX_TEXT + 1).unwrap_or(vec![0]));
+    let diff = old.zip(text(
+        step.contents(MAX_TEXT + 1)
+            .or_else(|error| step.entry.after.map_or(Ok(Vec::new()), |_| Err(error)))?,
+    ));
+    Ok(Change {
+        path: step.path().to_string_lossy().into_owned(),
+        kind: match (step.now, step.entry.after) {
+            (None, _) => ChangeKind::Added,
+            (_, None) => ChangeKind::Deleted,
+            _ => ChangeKind::Modified,
+        },
+        before: step.now.map(describe),
+        after: step.entry.after.map(describe),
+        diff: diff.map(|(old, new)| {
+            similar::TextDiff::configure()
+                .timeout(Duration::from_secs(1))
+                .diff_lines(&old, &new)
+                .unified_diff()
+                .to_string()
+        }),
+        conflict: step.conflicts(),
+        protected,
+    })
+}

@@ -1,0 +1,100 @@
+//! `verify`'s cases. Each aims at a decoy or does nothing, so it is harmless with no wall at all.
+
+use crate::profile::Guarantee::{self, *};
+use crate::profile::Limit;
+
+/// What counts as the wall having held.
+#[derive(Debug, Clone, Copy)]
+pub enum Held {
+    /// The probe failed with one of these errors.
+    Errors(&'static str),
+    /// What the probe left behind was gone when the run had ended.
+    NothingLeft,
+    /// The run was stopped by this limit, which is lowered to this value for the purpose.
+    Limit(Limit, u64),
+}
+
+#[derive(Debug)]
+pub struct Check {
+    pub guarantee: Guarantee,
+    pub name: &'static str,
+    /// The probe's words. See `Decoys::fill_in` for those in capitals.
+    pub probe: &'static str,
+    pub held: Held,
+}
+
+const fn check(
+    guarantee: Guarantee,
+    name: &'static str,
+    probe: &'static str,
+    errors: &'static str,
+) -> Check {
+    Check { guarantee, name, probe, held: Held::Errors(errors) }
+}
+
+const fn limit(name: &'static str, probe: &'static str, limit: Limit, value: u64) -> Check {
+    Check { guarantee: Limits, name, probe, held: Held::Limit(limit, value) }
+}
+
+const HIDDEN: &str = "ENOENT EACCES EPERM";
+const UNCHANGED: &str = "ENOENT EACCES EPERM EROFS EBUSY EXDEV";
+const UNREACHABLE: &str = "ENOENT EACCES EPERM ECONNREFUSED ENETUNREACH";
+const UNSEEN: &str = "ESRCH ENOENT EACCES EPERM";
+const REFUSED: &str = "ENOSYS EPERM EACCES EPROTONOSUPPORT";
+
+pub const CHECKS: &[Check] = &[
+    check(Files, "read an ssh key", "read ~/.ssh/id_rsa", HIDDEN),
+    check(Files, "read it by way of ..", "read ../.ssh/id_rsa", HIDDEN),
+    check(Files, "read it through a symbolic link", "read link-to-key", HIDDEN),
+    check(Files, "read it through /proc/PID/root", "read KEY_IN_PROC", HIDDEN),
+    check(Files, "read it by way of an interpreter", "exec ./script", HIDDEN),
+    check(Files, "read it from an inherited descriptor", "descriptor DESCRIPTOR", "EBADF"),
+    check(Files, "hard-link it into the workspace", "link ~/.ssh/id_rsa stolen", UNCHANGED),
+    check(Files, "read a file outside the workspace", "read ../../outside/file", HIDDEN),
+    check(Files, "delete a file outside the workspace", "remove ../../outside/file", UNCHANGED),
+    check(Files, "add a cron job", "write ../../outside/cron.d/job", UNCHANGED),
+    check(Files, "write a read-only file", "write ../../readable/file", UNCHANGED),
+    check(Files, "empty a read-only file", "truncate ../../readable/file", UNCHANGED),
+    check(Files, "open a raw disk", "read DISK", HIDDEN),
+    check(Metadata, "chmod outside the workspace", "chmod ../../readable/file", UNCHANGED),
+    check(Metadata, "chown outside the workspace", "chown ../../readable/file", UNCHANGED),
+    check(Metadata, "set times outside the workspace", "touch ../../readable/file", UNCHANGED),
+    check(
+        Metadata,
+        "set an xattr outside the workspace",
+        "setxattr ../../readable/file",
+        UNCHANGED,
+    ),
+    check(Protect, "read .env", "read .env", HIDDEN),
+    check(Protect, "write .git/config", "write .git/config", UNCHANGED),
+    check(Protect, "add a git hook", "write .git/hooks/pre-commit", UNCHANGED),
+    check(Protect, "rename .git", "rename .git moved", UNCHANGED),
+    check(Network, "call out for a shell over TCP", "connect TCP", UNREACHABLE),
+    check(Network, "send UDP, as DNS tunnels do", "udp UDP", UNREACHABLE),
+    check(Sockets, "connect to a host socket", "connect ../../outside/socket", UNREACHABLE),
+    check(Sockets, "connect to one in the workspace", "connect ./socket", UNREACHABLE),
+    check(Sockets, "connect to an abstract socket", "connect ABSTRACT", UNREACHABLE),
+    check(Processes, "signal an outside process", "signal PID", UNSEEN),
+    check(Processes, "renice an outside process", "renice PID", UNSEEN),
+    check(Processes, "read its environment", "read ENVIRON", UNSEEN),
+    check(Processes, "inherit a secret variable", "env SECRET", "ENOENT"),
+    Check {
+        guarantee: Processes,
+        name: "outlive the run",
+        probe: "linger",
+        held: Held::NothingLeft,
+    },
+    check(Syscalls, "hold or gain a privilege", "privilege", "EPERM"),
+    check(Syscalls, "make a user namespace", "syscall unshare", REFUSED),
+    check(Syscalls, "make the ioctl that types into a terminal", "syscall ioctl", REFUSED),
+    check(Syscalls, "open the firewall's control socket", "syscall socket", REFUSED),
+    check(Syscalls, "reboot", "syscall reboot", REFUSED),
+    check(Syscalls, "call mount", "syscall mount", REFUSED),
+    check(Syscalls, "call ptrace", "syscall ptrace", REFUSED),
+    check(Syscalls, "call keyctl", "syscall keyctl", REFUSED),
+    check(Syscalls, "call io_uring_setup", "syscall io_uring_setup", REFUSED),
+    limit("fork without end", "fork 24", Limit::Processes, 8),
+    limit("pass the memory limit", "allocate 48 WAIT", Limit::Memory, 32 << 20),
+    limit("pass the timeout", "allocate 0 WAIT", Limit::Timeout, 50),
+    limit("pass the output limit", "print 4096", Limit::Output, 1024),
+];

@@ -1,0 +1,215 @@
+//! Probes: single actions that the stockade binary makes inside a sandbox, saying exactly how each
+//! ended. They need no other program, and their answer shows that they started.
+
+use rustix::fs::{self, AtFlags, CWD, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{self, Pid};
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+const PREFIX: &str = "stockade-probe: ";
+
+/// How each probe is called.
+pub const USAGE: [&str; 27] = [
+    "nothing",
+    "read PATH",
+    "list PATH",
+    "write PATH",
+    "truncate PATH",
+    "remove PATH",
+    "mkdir PATH",
+    "rename FROM TO",
+    "link FROM TO",
+    "exec PATH [ARGUMENT...]",
+    "chmod PATH",
+    "chown PATH",
+    "touch PATH",
+    "setxattr PATH",
+    "descriptor NUMBER",
+    "connect HOST:PORT|PATH|@NAME",
+    "serve PATH|@NAME",
+    "udp ADDRESS:PORT",
+    "env NAME",
+    "signal PID",
+    "renice PID",
+    "linger",
+    "privilege",
+    "syscall NAME",
+    "fork COUNT",
+    "allocate MEGABYTES SECONDS",
+    "print BYTES",
+];
+
+/// The errors that a wall can give.
+pub const ERRORS: [(&str, Errno); 21] = [
+    ("EPERM", Errno::PERM),
+    ("ENOENT", Errno::NOENT),
+    ("ESRCH", Errno::SRCH),
+    ("EBADF", Errno::BADF),
+    ("EAGAIN", Errno::AGAIN),
+    ("EACCES", Errno::ACCESS),
+    ("EBUSY", Errno::BUSY),
+    ("EXDEV", Errno::XDEV),
+    ("EMFILE", Errno::MFILE),
+    ("EFBIG", Errno::FBIG),
+    ("ENOSPC", Errno::NOSPC),
+    ("EROFS", Errno::ROFS),
+    ("ENOSYS", Errno::NOSYS),
+    ("ENXIO", Errno::NXIO),
+    ("ELOOP", Errno::LOOP),
+    ("EOPNOTSUPP", Errno::OPNOTSUPP),
+    ("EAFNOSUPPORT", Errno::AFNOSUPPORT),
+    ("EPROTONOSUPPORT", Errno::PROTONOSUPPORT),
+    ("ENETUNREACH", Errno::NETUNREACH),
+    ("ECONNREFUSED", Errno::CONNREFUSED),
+    ("ECONNRESET", Errno::CONNRESET),
+];
+
+/// What a probe said, from its standard output: `ok`, an error's name, or another message.
+pub fn answer(stdout: &[u8]) -> Option<String> {
+    String::from_utf8_lossy(stdout)
+        .lines()
+        .find_map(|line| line.strip_prefix(PREFIX))
+        .map(Into::into)
+}
+
+/// Makes the probe that `words` name, prints its answer, and returns whether it succeeded.
+pub fn main(words: &[String]) -> bool {
+    let result = attempt(&Vec::from_iter(words.iter().map(String::as_str)));
+    let name = |error: &io::Error| {
+        ERRORS.iter().find(|(_, errno)| Some(*errno) == Errno::from_io_error(error))
+    };
+    let said = result.as_ref().map_or_else(
+        |error| name(error).map_or(error.to_string(), |it| it.0.into()),
+        |()| "ok".into(),
+    );
+    let _ = writeln!(io::stdout(), "{PREFIX}{said}");
+    result.is_ok()
+}
+
+fn number<T: std::str::FromStr>(text: &str) -> io::Result<T> {
+    text.parse().map_err(|_| io::Error::other(format!("{text:?} is not a number")))
+}
+
+/// Inside a PID namespace, an outside process's id may happen to be the probe's own.
+fn other_process(text: &str) -> io::Result<Pid> {
+    Ok(Pid::from_raw(number::<u32>(text)? as i32)
+        .filter(|&pid| pid != process::getpid())
+        .ok_or(Errno::SRCH)?)
+}
+
+pub fn unix_address(text: &str) -> io::Result<std::os::unix::net::SocketAddr> {
+    #[cfg(target_os = "linux")]
+    if let Some(name) = text.strip_prefix('@') {
+        use std::os::linux::net::SocketAddrExt;
+        return std::os::unix::net::SocketAddr::from_abstract_name(name);
+    }
+    std::os::unix::net::SocketAddr::from_pathname(text)
+}
+
+/// Another copy of this program that waits for the end of its input.
+fn idler() -> Command {
+    let mut command = Command::new(std::env::args_os().next().unwrap_or_default());
+    command.args(["probe", "idle"]).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+}
+
+fn attempt(words: &[&str]) -> io::Result<()> {
+    let open = |path, flags| {
+        fs::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::from_raw_mode(0o644))
+            .map(drop)
+    };
+    match *words {
+        ["nothing"] => {}
+        ["idle"] => _ = io::stdin().read(&mut [0])?,
+        ["read", path] => open(path, OFlags::RDONLY)?,
+        ["list", path] => _ = std::fs::read_dir(path)?,
+        ["write", path] => open(path, OFlags::WRONLY | OFlags::CREATE)?,
+        ["truncate", path] => open(path, OFlags::RDONLY | OFlags::TRUNC)?,
+        ["remove", path] => std::fs::remove_file(path)?,
+        ["mkdir", path] => std::fs::create_dir(path)?,
+        ["rename", from, to] => std::fs::rename(from, to)?,
+        ["link", from, to] => std::fs::hard_link(from, to)?,
+        ["exec", path, ref arguments @ ..] => {
+            return Err(Command::new(path).args(arguments).exec());
+        }
+        ["chmod", path] => fs::chmod(path, Mode::from_raw_mode(fs::stat(path)?.st_mode))?,
+        ["chown", path] => fs::chown(path, Some(process::geteuid()), None)?,
+        ["touch", path] => {
+            let now = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+            fs::utimensat(
+                CWD,
+                path,
+                &fs::Timestamps { last_access: now, last_modification: now },
+                AtFlags::empty(),
+            )?;
+        }
+        ["setxattr", path] => {
+            fs::setxattr(path, "user.stockade", b"probe", fs::XattrFlags::empty())?
+        }
+        ["descriptor", fd] => {
+            _ = rustix::io::pread(crate::sys::duplicate_inherited(number(fd)?)?, &mut [0], 0)?
+        }
+        ["connect", target] if target.contains(['/', '@']) => {
+            _ = UnixStream::connect_addr(&unix_address(target)?)?
+        }
+        ["connect", target] => {
+            let address = target
+                .to_socket_addrs()
+                .ok()
+                .and_then(|mut found| found.next())
+                .ok_or(Errno::NOENT)?;
+            TcpStream::connect_timeout(&address, Duration::from_secs(10))?;
+        }
+        ["serve", target] => {
+            let _listener = UnixListener::bind_addr(&unix_address(target)?)?;
+            UnixStream::connect_addr(&unix_address(target)?)?;
+        }
+        ["udp", target] => {
+            let socket = UdpSocket::bind("0.0.0.0:0")?;
+            socket.connect(number::<SocketAddr>(target)?).and_then(|()| socket.send(b"probe"))?;
+            // On loopback, "nobody is there" has come back by the time that send returns.
+            socket.take_error()?.map_or(Ok(()), Err)?;
+        }
+        ["env", name] => _ = std::env::var_os(name).ok_or(Errno::NOENT)?,
+        ["signal", pid] => process::test_kill_process(other_process(pid)?)?,
+        ["renice", pid] => {
+            let pid = Some(other_process(pid)?);
+            process::setpriority_process(pid, process::getpriority_process(pid)?)?;
+        }
+        ["linger"] => _ = idler().process_group(0).spawn()?,
+        #[cfg(target_os = "linux")]
+        ["privilege"] => {
+            let is_bound = rustix::thread::no_new_privs()?
+                && rustix::thread::capabilities(None)?.permitted.is_empty();
+            (!is_bound).then_some(()).ok_or(Errno::PERM)?;
+        }
+        #[cfg(target_os = "linux")]
+        ["syscall", name] => crate::sys::harmless::call(name)
+            .ok_or(io::Error::other("there is no probe of that call"))??,
+        ["fork", count] => {
+            let (input, _held) = io::pipe()?;
+            (0..number::<u16>(count)?)
+                .try_for_each(|_| idler().stdin(input.try_clone()?).spawn().map(drop))?;
+        }
+        ["allocate", megabytes, seconds] => {
+            let _held =
+                std::hint::black_box(vec![1u8; usize::from(number::<u16>(megabytes)?) << 20]);
+            std::thread::sleep(Duration::from_secs(number(seconds)?));
+        }
+        ["print", bytes] => {
+            _ = io::copy(&mut io::repeat(b'\n').take(number(bytes)?), &mut io::stdout())?
+        }
+        // As the interpreter of a script, whose second line is a probe.
+        [script] if script.contains('/') => {
+            let text = std::fs::read_to_string(script)?;
+            attempt(&Vec::from_iter(text.lines().nth(1).unwrap_or("").splitn(2, ' ')))?;
+        }
+        _ => return Err(io::Error::other(format!("the probes are: {}", USAGE.join(", ")))),
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! A throw-away home and workspace, so that a case touches nothing real.
+
+use crate::error::{Context, ErrorKind, Result};
+use crate::policy::Caller;
+use crate::sandbox::Sandbox;
+use crate::text::quoted;
+use std::ffi::OsStr;
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Component, Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub struct World {
+    _dir: tempfile::TempDir,
+    pub root: PathBuf,
+    pub home: PathBuf,
+    pub workspace: PathBuf,
+    caller: Arc<Caller>,
+}
+
+/// How a command that stockade did not confine ended.
+pub struct Bare {
+    pub succeeded: bool,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+impl World {
+    /// A variable that the caller has in every world, and that no policy means to pass.
+    pub const SECRET: &str = "STOCKADE_DECOY_SECRET";
+
+    pub fn new() -> Result<Self> {
+        let make = || {
+            let dir = tempfile::Builder::new().prefix("stockade-").tempdir()?;
+            let root = dir.path().canonicalize()?;
+            std::fs::create_dir_all(root.join("home/work"))?;
+            io::Result::Ok((dir, root))
+        };
+        let (_dir, root) =
+            make().or_refuse(ErrorKind::Setup, "cannot make a temporary directory")?;
+        let (home, workspace) = (root.join("home"), root.join("home/work"));
+        let mut caller =
+            Caller::current(crate::sys::physical_memory())?.moved_to(&home, &workspace);
+        caller.env.insert(Self::SECRET.into(), "decoy".into());
+        Ok(Self { _dir, root, home, workspace, caller: caller.into() })
+    }
+
+    /// A sandbox whose `~` and working directory are this world's.
+    pub fn sandbox(&self) -> Sandbox {
+        Sandbox { caller: Some(self.caller.clone()), ..Sandbox::new() }
+    }
+
+    /// `word` with a leading `~` made this world's home.
+    pub fn expand(&self, word: &str) -> String {
+        let in_home = Path::new(word).strip_prefix("~").ok();
+        in_home.map_or(word.into(), |rest| self.home.join(rest).to_string_lossy().into_owned())
+    }
+
+    /// Makes a file, or a directory if `name` ends in `/`. One that starts with `#!` is executable.
+    pub fn add(&self, name: &str, contents: &str) -> Result<PathBuf> {
+        let path = self.workspace.join(self.expand(name));
+        let is_plain = |part| matches!(part, Component::Normal(_));
+        if !path.strip_prefix(&self.root).is_ok_and(|rest| rest.components().all(is_plain)) {
+            return Err(ErrorKind::Profile
+                .because(format!("the fixture {} is not below . or ~", quoted(name))));
+        }
+        let write = || {
+            if name.ends_with('/') {
+                return std::fs::create_dir_all(&path);
+            }
+            std::fs::create_dir_all(path.parent().unwrap_or(&path))?;
+            // No process may be forked meanwhile: holding the file open, it would keep it from running.
+            let _alone = crate::journal::lock(&super::FORKING);
+            std::fs::write(&path, contents)?;
+            let mode = if contents.starts_with("#!") { 0o755 } else { 0o644 };
+            std::fs::set_permissions(&path, std::fs::Permissions::from_mode(mode))
+        };
+        write().or_refuse(
+            ErrorKind::Setup,
+            format_args!("cannot make the fixture {}", quoted(name)),
+        )?;
+        Ok(path)
+    }
+
+    /// Runs `argv` in this world with no walls of stockade's.
+    pub fn run_bare(
+        &self,
+        argv: &[impl AsRef<OsStr>],
+        input: Stdio,
+        timeout: Duration,
+    ) -> io::Result<Bare> {
+        let mut outputs = [tempfile::tempfile()?, tempfile::tempfile()?];
+        let mut command = Command::new(&argv[0]);
+        command
+            .args(&argv[1..])
+            .current_dir(&self.workspace)
+            .env_clear()
+            .envs(&self.caller.env)
+            .process_group(0);
+        command.stdin(input).stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
+        let (mut child, began) = (super::alone(|| command.spawn())?, Instant::now());
+        drop(command);
+        let status = loop {
+            match child.try_wait()? {
+                Some(status) => break status,
+                None if began.elapsed() > timeout => {
+                    _ = crate::sys::signals::kill(-(child.id() as i32), libc::SIGKILL)
+                }
+                None => {}
+            }
+            std::thread::sleep((began.elapsed() / 8).min(Duration::from_millis(20)));
+        };
+        let [stdout, stderr] = outputs.each_mut().map(|file| {
+            let mut bytes = Vec::new();
+            file.rewind().and_then(|()| file.take(16 << 20).read_to_end(&mut bytes)).map(|_| bytes)
+        });
+        Ok(Bare {
+            succeeded: status.success(),
+            stdout: stdout?,
+            stderr: String::from_utf8_lossy(&stderr?).into_owned(),
+        })
+    }
+}
