@@ -12,6 +12,9 @@
 //!
 //! Either every guarantee that the policy needs holds, or nothing runs and the [`Report`] says why.
 
+// Much of what the portable modules offer is used only by the Linux ones.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
 // A module imports only from those above it.
 mod error;
 pub mod text;
@@ -56,6 +59,8 @@ mod session;
 
 mod doctor;
 mod learn;
+#[cfg(test)]
+mod schema;
 mod serve;
 mod suite;
 

@@ -2,6 +2,7 @@
 
 use super::{Enclosure, meter};
 use crate::policy::Policy;
+use crate::policy::paths::disk_usage;
 use crate::profile::Limit;
 use crate::report::Enforcer;
 use std::time::{Duration, Instant};
@@ -78,7 +79,7 @@ impl Enclosure {
                     ((fs.f_blocks - fs.f_bfree) * fs.f_bsize, fs.f_bfree == 0 || fs.f_ffree == 0)
                 }
                 None => {
-                    let used = self.blueprint.scratch_directory().map_or(0, meter::disk_usage);
+                    let used = self.blueprint.scratch_directory().map_or(0, disk_usage);
                     (used, Some(used) > limit)
                 }
             };

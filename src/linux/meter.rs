@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use std::fs::{File, read_dir, read_to_string};
 use std::io::{Read, Seek};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Member {
@@ -168,17 +167,4 @@ pub fn system_v_memory(mut segments: &File) -> u64 {
     let _ = segments.rewind().and_then(|()| segments.read_to_string(&mut table));
     let sizes = table.lines().flat_map(|line| line.split_whitespace().rev().take(2));
     sizes.filter_map(|size| size.parse::<u64>().ok()).sum()
-}
-
-/// The space that the tree at `dir` takes.
-pub fn disk_usage(dir: &Path) -> u64 {
-    let (mut pending, mut total) = (vec![dir.to_owned()], 0);
-    while let Some(dir) = pending.pop() {
-        for entry in read_dir(dir).into_iter().flatten().flatten() {
-            let Ok(meta) = entry.metadata() else { continue };
-            total += meta.blocks() * 512;
-            pending.extend(meta.is_dir().then(|| entry.path()));
-        }
-    }
-    total
 }

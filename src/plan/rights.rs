@@ -77,6 +77,8 @@ pub type List<'a> = &'a dyn Fn(&Path) -> io::Result<Vec<PathBuf>>;
 pub fn without_mounts(policy: &Policy, scratch: Option<&Path>, list: List) -> Vec<Grant> {
     let mut grants: Vec<Grant> =
         MACHINE_FACTS.iter().map(|it| Grant::new(it, Rights::READ)).collect();
+    // With no file of the sandbox's own in its place, `localhost` is resolved from this one.
+    grants.push(Grant::new("/etc/hosts", Rights::READ));
     grants.extend(programs(policy));
     grants.extend(scratch.map(|dir| Grant::new(dir, of(Access::Scratch, policy))));
     for (path, rule) in policy.files.rules.iter() {

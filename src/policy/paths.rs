@@ -190,6 +190,19 @@ pub fn is_within(path: &Path, dir: &Path) -> bool {
         .is_some_and(|rest| rest.first().is_none_or(|&next| next == b'/') || dir == b"/")
 }
 
+/// The space that the tree at `dir` takes.
+pub fn disk_usage(dir: &Path) -> u64 {
+    let (mut pending, mut total) = (vec![dir.to_owned()], 0);
+    while let Some(dir) = pending.pop() {
+        for entry in dir.read_dir().into_iter().flatten().flatten() {
+            let Ok(meta) = entry.metadata() else { continue };
+            total += meta.blocks() * 512;
+            pending.extend(meta.is_dir().then(|| entry.path()));
+        }
+    }
+    total
+}
+
 pub fn is_missing(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
