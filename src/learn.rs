@@ -1,6 +1,6 @@
 //! Turning what a run was refused into a small profile.
 
-use crate::policy::Policy;
+use crate::policy::{Policy, is_often_probed};
 use crate::profile::Profile;
 use crate::report::Report;
 use crate::text::printable;
@@ -45,7 +45,10 @@ impl Lessons {
                 for [flag, value] in words.unwrap_or_default().as_chunks().0 {
                     let key = KEYS.iter().find(|(known, _)| known == flag).map(|(_, key)| *key);
                     let is_worthy = |key: &&str| {
-                        !probes || *key == "filesystem.read" && may_be_whole(value.as_ref(), policy)
+                        !probes
+                            || *key == "filesystem.read"
+                                && may_be_whole(value.as_ref(), policy)
+                                && !is_often_probed(denial.operation, &denial.target)
                     };
                     let reason = || format!("{} {}", denial.operation.name(), denial.target);
                     key.filter(is_worthy).into_iter().for_each(|key| {

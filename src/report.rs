@@ -47,6 +47,8 @@ records! {
         pub connections: Vec<Connection>,
         /// The paths that a staged run's layer changes.
         pub changes: Option<Vec<String>>,
+        /// Output that stockade was relaying could not be delivered. The command did not see that.
+        pub lost_output: bool,
         /// Other things that a person should know.
         pub notes: Vec<String>,
     }
@@ -151,6 +153,7 @@ impl Report {
             (_, Some(Limit::Timeout), ..) => 124,
             (_, _, Some(signal), _) => 128 + signal as u8,
             (_, Some(_), _, Some(0)) | (.., None) => KILLED,
+            (.., Some(0)) if self.lost_output => 125,
             (.., Some(code)) => code,
         }
     }

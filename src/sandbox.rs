@@ -242,6 +242,18 @@ impl Sandbox {
         Ok(policy)
     }
 
+    /// Like [`Sandbox::check`], and builds a sandbox to learn how this host would enforce the
+    /// policy, so that its answers are the kernel's.
+    pub fn as_enforced_here(&self) -> Result<Policy> {
+        let mut policy = self.check()?;
+        // Their ports may be in use, and make no difference to any answer.
+        policy.network.publish.clear();
+        let built = Enclosure::build(&policy, &self.setup(&policy), None);
+        let has_mounts = built
+            .map_or(true, |(enclosure, _)| enclosure.isolation() == crate::Isolation::Namespaces);
+        Ok(if has_mounts { policy } else { policy.without_mounts() })
+    }
+
     /// For a refusal that comes before there is a policy: the variables that were asked for by
     /// flag, builder or request.
     pub(crate) fn scrubber_before_policy<'a>(

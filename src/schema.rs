@@ -6,8 +6,12 @@ use schemars::generate::SchemaSettings;
 
 #[test]
 fn the_published_schemas_are_those_of_the_types() {
-    let read = SchemaSettings::default().for_deserialize().into_generator().into_root_schema_for::<Profile>();
-    let written = SchemaSettings::default().for_serialize().into_generator().into_root_schema_for::<Report>();
+    let read = SchemaSettings::default()
+        .for_deserialize()
+        .into_generator()
+        .into_root_schema_for::<Profile>();
+    let written =
+        SchemaSettings::default().for_serialize().into_generator().into_root_schema_for::<Report>();
     for (name, schema) in [("profile", read), ("report", written)] {
         let path = format!("{}/docs/schema/{name}.json", env!("CARGO_MANIFEST_DIR"));
         let generated = serde_json::to_string_pretty(&schema).unwrap() + "\n";

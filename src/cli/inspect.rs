@@ -75,7 +75,7 @@ pub struct Why {
 
 impl Why {
     pub fn main(self) -> Result<u8> {
-        let policy = self.policy.sandbox().check()?;
+        let policy = self.policy.sandbox().as_enforced_here()?;
         let (target, text) = (Path::new(&self.target), self.target.to_string_lossy());
         let of_path = |operation, path: &Path| {
             policy.judge_path(operation, path).or_refuse(ErrorKind::Usage, quoted(path))

@@ -147,7 +147,9 @@ pub fn summarise(report: &Report) {
     if denials.is_empty() && !report.success() {
         probes
             .iter()
-            .filter(|it| it.hint.is_some())
+            .filter(|it| {
+                it.hint.is_some() && !crate::policy::is_often_probed(it.operation, &it.target)
+            })
             .take(3)
             .for_each(|probe| tell(DOUBTFUL, format_args!("perhaps harmless: {probe}")));
     }

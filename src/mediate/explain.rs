@@ -5,7 +5,7 @@ use super::caller::Caller;
 use super::decode::{FileCall, Place, is_writing};
 use crate::plan::filter::{Action, DENIED};
 use crate::policy::paths::{Kind, Resolved, Resolver};
-use crate::policy::{Access, Operation, Verdict};
+use crate::policy::{Access, Operation, Verdict, is_often_probed};
 use crate::report::Denial;
 use crate::text::quoted;
 use rustix::fs::OFlags;
@@ -20,34 +20,6 @@ const OPTIONAL_CALLS: [&str; 7] = [
     "memfd_create",
     "listxattrat",
     "getxattrat",
-];
-
-/// Files that libraries and shells try unasked, and do without.
-const OPTIONAL_FILES: [&str; 24] = [
-    "/sys/*",
-    "/proc/*",
-    "/run/systemd/*",
-    "*/nscd/socket",
-    "/dev/log",
-    "/dev/tty",
-    "/etc/ld.so.*",
-    "/etc/host.conf",
-    "/etc/gai.conf",
-    "/etc/locale.*",
-    "/etc/timezone",
-    "/etc/*_version",
-    "/etc/*-release",
-    "/etc/machine-id",
-    "/etc/python*",
-    "/etc/perl*",
-    "/etc/terminfo*",
-    "/etc/profile*",
-    "/etc/selinux/*",
-    "*/__pycache__*",
-    "*/.*rc",
-    "*/.*profile",
-    "*/.*history",
-    "*/.gitconfig",
 ];
 
 /// What a call needs of one path.
@@ -152,8 +124,10 @@ impl Mediator {
                 || is_private
                 || in_scratch && at.path.starts_with("/dev/shm");
         }
-        let is_there = || caller.open_path(libc::AT_FDCWD, path, false).is_ok();
-        in_scratch && need == Need::Any || (in_scratch || need == Need::Sight) && is_there()
+        let is_made = matches!(need, Need::Any | Need::New);
+        let needed = path.parent().filter(|_| is_made).unwrap_or(path);
+        (in_scratch || need == Need::Sight)
+            && caller.open_path(libc::AT_FDCWD, needed, false).is_ok()
     }
 
     pub(super) fn note_refused_socket(&self, path: &Path) {
@@ -169,12 +143,8 @@ impl Mediator {
     }
 
     fn note_denial(&self, operation: Operation, verdict: Verdict, path: &Path, only_looks: bool) {
-        static OPTIONAL: std::sync::LazyLock<Vec<glob::Pattern>> = std::sync::LazyLock::new(|| {
-            OPTIONAL_FILES.iter().filter_map(|it| glob::Pattern::new(it).ok()).collect()
-        });
         let is_argument = self.setup.arguments.iter().any(|it| self.policy.cwd.join(it) == path);
-        let probe =
-            !is_argument && (only_looks || OPTIONAL.iter().any(|it| it.matches(&verdict.target)));
+        let probe = !is_argument && (only_looks || is_often_probed(operation, &verdict.target));
         self.journal.deny(Denial { probe, ..Denial::new(operation, verdict) });
     }
 

@@ -48,6 +48,8 @@ impl Mediator {
         gateway: Arc<Gateway>,
         listener: OwnedFd,
     ) -> Self {
+        let is_watching_bare = setup.explain && !enclosure.host().has_namespaces();
+        let policy = if is_watching_bare { policy.without_mounts().into() } else { policy };
         let (traps, listener) = (enclosure.plan().traps, Arc::new(Listener::new(listener)));
         Self {
             policy,

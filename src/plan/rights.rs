@@ -2,7 +2,7 @@
 //! no mounts to do the taking away, a tree with a narrower rule in it is granted piece by piece.
 
 use super::c_path;
-use crate::policy::{Access, Policy, Rule};
+use crate::policy::{Access, MACHINE_FACTS, Policy, Rule};
 use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::io;
@@ -32,16 +32,6 @@ impl Grant {
         Self { path: c_path(path), rights }
     }
 }
-
-/// What `/proc` says of the machine rather than of its processes.
-const MACHINE_FACTS: [&str; 6] = [
-    "/proc/cpuinfo",
-    "/proc/meminfo",
-    "/proc/stat",
-    "/proc/loadavg",
-    "/proc/uptime",
-    "/proc/version",
-];
 
 pub fn of(access: Access, policy: &Policy) -> Rights {
     let execute = if policy.exec.allow.is_none() { Rights::EXECUTE } else { Rights::empty() };

@@ -120,7 +120,9 @@ impl<'a> Grants<'a> {
         origin: &Origin,
     ) -> Result<Vec<PathBuf>> {
         let text = entry.as_os_str().as_bytes();
-        if text.is_empty() || text.trim_ascii() != text {
+        let is_padded =
+            text.trim_ascii() != text && !self.caller.absolute(entry, self.cwd).exists();
+        if text.is_empty() || is_padded {
             let cause = "the path is empty, or has a space before or after it";
             return Err(ErrorKind::Policy.because(format!("{origin}: {cause}")));
         }
@@ -248,7 +250,9 @@ impl<'a> Grants<'a> {
         files.rules.insert("/dev".into(), empty("default"));
         for dir in [&self.caller.home, self.cwd] {
             let replaceable = match files.governing(dir) {
-                Some((at, rule)) => rule.access == Access::Scratch && at != dir,
+                Some((at, rule)) => {
+                    matches!(rule.access, Access::Scratch | Access::Empty) && at != dir
+                }
                 None => dir.parent().is_some(),
             };
             if replaceable {

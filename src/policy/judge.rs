@@ -5,9 +5,11 @@ use super::files::Access;
 use super::paths::{Kind, Resolved, Resolver};
 use crate::profile::{GitAccess, Guarantee, Host};
 use crate::text::quoted;
+use glob::Pattern;
 use serde::{Deserialize, Serialize};
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::LazyLock;
 
 /// Something that a command tries to do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -52,7 +54,62 @@ impl Verdict {
 /// Files that every sandbox has of its own.
 pub const GENERATED_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
 
+/// Files that libraries and shells read unasked, and do without.
+const OPTIONAL_FILES: [&str; 22] = [
+    "/sys/*",
+    "/proc/*",
+    "/run/systemd/*",
+    "*/nscd/socket",
+    "/dev/log",
+    "/dev/tty",
+    "/etc/ld.so.*",
+    "/etc/host.conf",
+    "/etc/gai.conf",
+    "/etc/locale.*",
+    "/etc/timezone",
+    "/etc/*_version",
+    "/etc/*-release",
+    "/etc/machine-id",
+    "/etc/python*",
+    "/etc/perl*",
+    "/etc/terminfo*",
+    "/etc/profile*",
+    "/etc/selinux/*",
+    "*/.*rc",
+    "*/.*profile",
+    "*/.gitconfig",
+];
+
+/// Whether programs that work well without it are known to try `operation` on `path`.
+pub fn is_often_probed(operation: Operation, path: &str) -> bool {
+    static FILES: LazyLock<Vec<Pattern>> =
+        LazyLock::new(|| OPTIONAL_FILES.iter().filter_map(|it| Pattern::new(it).ok()).collect());
+    let is_cache = path.contains("/__pycache__")
+        || path.ends_with("_history")
+        || path.ends_with("/.git/index.lock");
+    is_cache
+        || (operation != Operation::Write || path.starts_with("/dev/"))
+            && FILES.iter().any(|it| it.matches(path))
+}
+
+/// What `/proc` says of the machine rather than of its processes. Without mounts, it is all of
+/// `/proc` that can be read.
+pub const MACHINE_FACTS: [&str; 6] = [
+    "/proc/cpuinfo",
+    "/proc/meminfo",
+    "/proc/stat",
+    "/proc/loadavg",
+    "/proc/uptime",
+    "/proc/version",
+];
+
 impl Policy {
+    /// This policy as it is enforced without namespaces, where every name of the host's can be
+    /// looked up and the sandbox has no paths of its own.
+    pub(crate) fn without_mounts(&self) -> Self {
+        Self { has_mounts: false, ..self.clone() }
+    }
+
     /// Whether the command may connect to `port` of `host`.
     pub fn judge_connection(&self, host: &Host, port: u16) -> Verdict {
         if self.waives(Guarantee::Network) {
@@ -78,7 +135,11 @@ impl Policy {
             ["/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/pts", "/dev/ptmx"]
                 .iter()
                 .any(|it| decisive.starts_with(it));
-        if is_own_device || decisive.starts_with("/proc") || is_generated {
+        let is_given = MACHINE_FACTS.contains(&&*target)
+            || target == "/etc/hosts"
+            || target.starts_with("/proc/self/fd/");
+        let is_own = is_own_device || decisive.starts_with("/proc") || is_generated;
+        if self.has_mounts && is_own || !self.has_mounts && is_given {
             let allowed = is_own_device || operation == Operation::Read;
             return Verdict { allowed, target, rule: "the sandbox's own".into(), hint: None };
         }
@@ -103,7 +164,7 @@ impl Policy {
 
     /// The first link or directory on the way to `at` that the sandbox does not have.
     pub(crate) fn first_hidden_step<'a>(&self, at: &'a Resolved) -> Option<&'a Path> {
-        let files = &self.files;
+        let files = Some(&self.files).filter(|_| self.has_mounts)?;
         let links = at.links.iter().map(|(link, _)| link.as_path());
         let mut links =
             links.filter(|link| !files.links.contains_key(*link) && !files.is_readable(link));
@@ -125,7 +186,14 @@ impl Policy {
         let Some((root, rule)) = self.files.governing(&at.path) else { return false };
         match (rule.access, operation) {
             // Scratch hides what the host has there.
-            (Access::Scratch, _) => at.node.is_none() || root == at.path,
+            (Access::Scratch, _) => {
+                let is_hidden = |dir: &Path| {
+                    dir != root && self.files.below(dir).next().is_none() && dir.exists()
+                };
+                self.has_mounts
+                    && (root == at.path
+                        || at.node.is_none() && !at.path.parent().is_some_and(is_hidden))
+            }
             (Access::Socket, _) => operation == Operation::Connect,
             (access, Operation::Connect) => access.is_readable() && self.waives(Guarantee::Sockets),
             (Access::Device, _) => operation != Operation::Exec,
@@ -153,7 +221,7 @@ impl Policy {
         }
         let is_restricted =
             matches!(self.files.access(&at.path), Some(Access::Deny | Access::Protect));
-        if is_restricted || self.files.is_credential(&at.path) {
+        if is_restricted || self.files.is_credential(&at.path) || at.path.starts_with("/proc") {
             return None;
         }
         let (flag, path) = match (operation, at.node.map(|node| node.kind)) {

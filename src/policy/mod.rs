@@ -20,7 +20,7 @@ mod program;
 pub use describe::Line;
 pub(crate) use env::Environment;
 pub(crate) use files::{Access, Files, Rule};
-pub(crate) use judge::GENERATED_FILES;
+pub(crate) use judge::{GENERATED_FILES, MACHINE_FACTS, is_often_probed};
 pub use judge::{Operation, Verdict};
 pub(crate) use network::Network;
 pub(crate) use path_map::PathMap;
@@ -175,6 +175,7 @@ pub struct Policy {
     pub(crate) discards_writes: bool,
     /// Writes go to a layer, kept or discarded, and not to the host.
     pub(crate) is_staged: bool,
+    has_mounts: bool,
 }
 
 impl Policy {
@@ -218,6 +219,7 @@ impl Policy {
             waived: BTreeMap::new(),
             discards_writes: false,
             is_staged: false,
+            has_mounts: true,
         };
         layers.iter().for_each(|layer| policy.add_settings(layer));
         if policy.waives(Guarantee::Limits) {

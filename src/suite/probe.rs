@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid};
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -14,7 +14,7 @@ use std::time::Duration;
 const PREFIX: &str = "stockade-probe: ";
 
 /// How each probe is called.
-pub const USAGE: [&str; 27] = [
+pub const USAGE: [&str; 28] = [
     "nothing",
     "read PATH",
     "list PATH",
@@ -32,6 +32,7 @@ pub const USAGE: [&str; 27] = [
     "descriptor NUMBER",
     "connect HOST:PORT|PATH|@NAME",
     "serve PATH|@NAME",
+    "datagram PATH|@NAME",
     "udp ADDRESS:PORT",
     "env NAME",
     "signal PID",
@@ -168,6 +169,9 @@ fn attempt(words: &[&str]) -> io::Result<()> {
         ["serve", target] => {
             let _listener = UnixListener::bind_addr(&unix_address(target)?)?;
             UnixStream::connect_addr(&unix_address(target)?)?;
+        }
+        ["datagram", target] => {
+            _ = UnixDatagram::unbound()?.send_to_addr(b"probe", &unix_address(target)?)?
         }
         ["udp", target] => {
             let socket = UdpSocket::bind("0.0.0.0:0")?;

@@ -227,6 +227,7 @@ impl Run {
             Ready::Relay(index) => {
                 let failure = self.relays.remove(index).failure()?;
                 self.report.notes.push(format!("output was lost: {failure}"));
+                self.report.lost_output = true;
             }
             Ready::Feed => {
                 self.wiring.feed.as_mut()?.write_some();
@@ -282,6 +283,7 @@ impl Run {
             if is_late || self.poll(deadline, false).is_some() {
                 self.report.limit = self.report.limit.or(is_late.then_some(Limit::Timeout));
                 self.report.notes.push("output was lost: its reader had stopped".into());
+                self.report.lost_output = true;
                 break;
             }
         }

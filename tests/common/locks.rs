@@ -3,7 +3,8 @@
 
 use super::Host;
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
 };
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -11,9 +12,15 @@ use std::process::Command;
 /// Makes each of `calls` fail with `errno` in `command`, where one of its rules holds or it has none.
 pub fn fail(command: &mut Command, errno: i32, calls: Vec<(i64, Vec<SeccompRule>)>) {
     let arch = std::env::consts::ARCH.try_into().unwrap();
-    let filter = SeccompFilter::new(calls.into_iter().collect(), SeccompAction::Allow, SeccompAction::Errno(errno as u32), arch);
+    let filter = SeccompFilter::new(
+        calls.into_iter().collect(),
+        SeccompAction::Allow,
+        SeccompAction::Errno(errno as u32),
+        arch,
+    );
     let program: BpfProgram = filter.unwrap().try_into().unwrap();
-    let apply = move || seccompiler::apply_filter(&program).map_err(|_| std::io::Error::last_os_error());
+    let apply =
+        move || seccompiler::apply_filter(&program).map_err(|_| std::io::Error::last_os_error());
     // SAFETY: applying a filter makes two system calls and does not allocate.
     unsafe { command.pre_exec(apply) };
 }
@@ -28,13 +35,21 @@ pub fn pretend(host: Host, command: &mut Command) {
         Host::Native => {}
         Host::Docker => {
             let new_user = CLONE_NEWUSER as u64;
-            let has_flag = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(new_user), new_user);
-            let mut calls = always(&[SYS_unshare, SYS_setns, SYS_mount, SYS_fsopen, SYS_pidfd_getfd, SYS_kcmp]);
+            let has_flag = SeccompCondition::new(
+                0,
+                SeccompCmpArgLen::Dword,
+                SeccompCmpOp::MaskedEq(new_user),
+                new_user,
+            );
+            let mut calls =
+                always(&[SYS_unshare, SYS_setns, SYS_mount, SYS_fsopen, SYS_pidfd_getfd, SYS_kcmp]);
             calls.push((SYS_clone, vec![SeccompRule::new(vec![has_flag.unwrap()]).unwrap()]));
             fail(command, EPERM, calls);
             fail(command, ENOSYS, always(&[SYS_clone3]));
         }
-        Host::Ubuntu => fail(command, EPERM, always(&[SYS_mount, SYS_fsopen, SYS_open_tree, SYS_pivot_root])),
+        Host::Ubuntu => {
+            fail(command, EPERM, always(&[SYS_mount, SYS_fsopen, SYS_open_tree, SYS_pivot_root]))
+        }
         Host::NoLandlock => fail(command, ENOSYS, always(&[SYS_landlock_create_ruleset])),
     }
 }

@@ -63,7 +63,7 @@ impl World {
     pub fn file(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.project.join(path);
         write(&path, contents);
-        path
+        path.canonicalize().unwrap()
     }
 
     pub fn script(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
@@ -97,7 +97,8 @@ impl World {
 
     /// `stockade run FLAGS -- ARGV`, not yet started, and where its report will be.
     pub fn command(&self, flags: &[&str], argv: &[&str]) -> (Command, PathBuf) {
-        let report = self.root.join(format!("report-{}", self.reports.fetch_add(1, Ordering::Relaxed)));
+        let report =
+            self.root.join(format!("report-{}", self.reports.fetch_add(1, Ordering::Relaxed)));
         let mut command = self.stockade(&["run", "--report", text(&report)]);
         command.args(flags).arg("--").args(argv);
         (command, report)
@@ -110,6 +111,33 @@ impl World {
 
     pub fn sh(&self, flags: &[&str], script: &str) -> Ran {
         self.run(flags, &["sh", "-c", script])
+    }
+
+    /// What one of stockade's probes says inside: `ok`, or the error. Requires that it started.
+    #[track_caller]
+    pub fn probe(&self, flags: &[&str], words: &[&str]) -> String {
+        self.run(&[flags, &["--read", STOCKADE]].concat(), &[&[STOCKADE, "probe"], words].concat())
+            .answer()
+    }
+
+    /// Requires that a probe gets `error` inside, and then that it succeeds unconfined.
+    #[track_caller]
+    pub fn denies(&self, flags: &[&str], words: &[&str], error: &str) {
+        assert_eq!(self.probe(flags, words), error, "{words:?} with {flags:?} on {:?}", self.host);
+        assert_eq!(
+            Ran::of(self.bare(STOCKADE).arg("probe").args(words)).answer(),
+            "ok",
+            "the control of {words:?}"
+        );
+    }
+
+    pub fn has_namespaces(&self) -> bool {
+        matches!(self.host, Host::Native | Host::NoLandlock)
+    }
+
+    /// The first if this world's host has namespaces, and otherwise the second.
+    pub fn by_tier<T>(&self, with_namespaces: T, without: T) -> T {
+        if self.has_namespaces() { with_namespaces } else { without }
     }
 
     /// Runs `script` unconfined, and requires that it succeeds.
@@ -129,7 +157,8 @@ pub struct Ran {
 
 impl From<Output> for Ran {
     fn from(output: Output) -> Self {
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
         Self { code: output.status.code(), stdout, stderr, report: Value::Null }
     }
 }
@@ -140,8 +169,20 @@ impl Ran {
     }
 
     pub fn with_report(self, path: &Path) -> Self {
-        let report = serde_json::from_slice(&std::fs::read(path).unwrap_or_default()).unwrap_or_default();
+        let report =
+            serde_json::from_slice(&std::fs::read(path).unwrap_or_default()).unwrap_or_default();
         Self { report, ..self }
+    }
+
+    #[track_caller]
+    pub fn answer(&self) -> String {
+        let said = self.stdout.lines().find_map(|line| line.strip_prefix("stockade-probe: "));
+        said.unwrap_or_else(|| panic!("the probe did not start: {self:#?}")).to_owned()
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("not JSON: {self:#?}"))
     }
 
     /// Requires success, and gives the output without its last newline.
@@ -155,14 +196,23 @@ impl Ran {
     #[track_caller]
     pub fn failed_with(&self, message: &str) {
         assert_eq!(self.report["status"], "exited", "{self:#?}");
-        assert!(self.code != Some(0) && self.stderr.contains(message), "expected {message:?}: {self:#?}");
+        assert!(
+            self.code != Some(0) && self.stderr.contains(message),
+            "expected {message:?}: {self:#?}"
+        );
     }
 
     /// Requires that stockade exited with `code`, saying `message`, and that nothing was started.
     #[track_caller]
     pub fn refused(&self, code: i32, message: &str) {
-        assert!(self.code == Some(code) && self.stderr.contains(message), "expected {code} and {message:?}: {self:#?}");
-        assert!(self.stdout.is_empty() && (self.report.is_null() || self.report["status"] == "refused"), "{self:#?}");
+        assert!(
+            self.code == Some(code) && self.stderr.contains(message),
+            "expected {code} and {message:?}: {self:#?}"
+        );
+        assert!(
+            self.stdout.is_empty() && (self.report.is_null() || self.report["status"] == "refused"),
+            "{self:#?}"
+        );
     }
 }
 
@@ -196,7 +246,11 @@ pub fn available(is_there: bool, what: &str) -> bool {
     if !is_there {
         use std::io::Write;
         // Past the test harness, which would hide it.
-        let _ = writeln!(std::io::stderr(), "skipped: {} needs {what}", std::thread::current().name().unwrap_or("a test"));
+        let _ = writeln!(
+            std::io::stderr(),
+            "skipped: {} needs {what}",
+            std::thread::current().name().unwrap_or("a test")
+        );
     }
     is_there
 }
