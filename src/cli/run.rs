@@ -122,6 +122,9 @@ impl Run {
             file.write_all((json(&report) + "\n").as_bytes())
                 .or_refuse(ErrorKind::Setup, "cannot write the report")?;
         }
+        if report.signal == Some(libc::SIGINT) {
+            crate::sys::signals::pass_on_interrupt();
+        }
         Ok(report.exit_status())
     }
 }

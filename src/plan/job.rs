@@ -55,6 +55,9 @@ impl Job {
         let mut env = BTreeMap::<OsString, OsString>::new();
         if let Some(scratch) = scratch {
             env.extend(policy.env.scratch.iter().map(|name| (name.into(), scratch.into())));
+            env.extend(
+                policy.git_config_instead().map(|it| ("GIT_CONFIG_GLOBAL".into(), it.into())),
+            );
         }
         if let Some((address, is_only_way)) = proxy {
             let url = format!("http://{address}");

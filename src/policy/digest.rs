@@ -22,9 +22,17 @@ pub fn of_bytes(bytes: &[u8]) -> Digest {
     Digest(Sha256::digest(bytes).into())
 }
 
+pub fn of_reader(mut file: impl Read) -> io::Result<Digest> {
+    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 64 << 10]);
+    while let length @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..length]);
+    }
+    Ok(Digest(hasher.finalize().into()))
+}
+
 /// The digest of the file at `path`, and which file in which state that was.
 pub fn of_file(path: &Path) -> io::Result<(Digest, Node)> {
-    let mut file = File::open(path)?;
+    let file = File::open(path)?;
     let meta = file.metadata()?;
     let node = Node::from(&meta);
     let cache = cache_dir().filter(|_| meta.len() >= WORTH_REMEMBERING);
@@ -35,14 +43,10 @@ pub fn of_file(path: &Path) -> io::Result<(Digest, Node)> {
         return Ok((digest, node));
     }
     let entry = entry.filter(|_| ctime_will_show_writes(&file, node));
-    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 64 << 10]);
-    while let length @ 1.. = file.read(&mut buffer)? {
-        hasher.update(&buffer[..length]);
-    }
+    let digest = of_reader(&file)?;
     if Node::from(&file.metadata()?) != node {
         return Err(io::Error::other("it changed while it was being read"));
     }
-    let digest = Digest(hasher.finalize().into());
     if let Some(entry) = entry {
         // Failing to remember costs only time.
         let _ = remember(&entry, &format!("{state}{digest}"));

@@ -5,8 +5,13 @@ use rustix::io::Result;
 use std::io::{PipeReader, PipeWriter};
 use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 static PIPE: OnceLock<(PipeReader, PipeWriter)> = OnceLock::new();
+/// Ctrl-C was typed, and the terminal signalled this process's job.
+static INTERRUPT_CAUGHT: AtomicBool = AtomicBool::new(false);
+/// Ctrl-C was typed, and went as a key to the command's private terminal alone.
+static INTERRUPT_RELAYED: AtomicBool = AtomicBool::new(false);
 
 /// Set in a caught signal's byte if a terminal sent it, rather than a process.
 pub const FROM_TERMINAL: u8 = 0x80;
@@ -15,6 +20,7 @@ extern "C" fn on_signal(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c
     // SAFETY: the kernel passes a valid siginfo to an SA_SIGINFO handler.
     let sender = unsafe { (*info).si_pid() };
     let byte = signal as u8 | if sender == 0 { FROM_TERMINAL } else { 0 };
+    INTERRUPT_CAUGHT.fetch_or(signal == libc::SIGINT && sender == 0, Relaxed);
     if let Some((_, pipe)) = PIPE.get() {
         // SAFETY: write is async-signal-safe, and sets errno only if the pipe is full.
         unsafe { libc::write(pipe.as_raw_fd(), (&raw const byte).cast(), 1) };
@@ -51,6 +57,20 @@ pub fn suspend(whole_job: bool) -> Result<()> {
     let handler = set_handler(libc::SIGTSTP, libc::SIG_DFL)?;
     let sent = kill(if whole_job { 0 } else { std::process::id() as i32 }, libc::SIGTSTP);
     set_handler(libc::SIGTSTP, handler).and(sent)
+}
+
+pub fn note_interrupt_key() {
+    INTERRUPT_RELAYED.store(true, Relaxed);
+}
+
+/// If Ctrl-C was typed, ends this process's job by SIGINT. A shell takes a mere exit status of 130
+/// to mean that the key was handled, and goes on with its script.
+pub fn pass_on_interrupt() {
+    let whole_job = INTERRUPT_RELAYED.load(Relaxed);
+    if whole_job || INTERRUPT_CAUGHT.load(Relaxed) {
+        let _ = set_handler(libc::SIGINT, libc::SIG_DFL);
+        let _ = kill(if whole_job { 0 } else { std::process::id() as i32 }, libc::SIGINT);
+    }
 }
 
 /// kill(2), with its meanings of zero and negative `pid`.
