@@ -1,1 +1,225 @@
-//! Carrying out a plan on macOS.
+//! Carrying out a plan on macOS. [`Enclosure`] is the supervisor's hold on one sandbox.
+
+mod command;
+mod limits;
+mod mark;
+mod monitor;
+mod warden;
+
+use crate::error::{Context, ErrorKind, Result};
+use crate::journal::lock;
+use crate::plan::seatbelt::{self, Surroundings};
+use crate::plan::{Job, Setup, cannot_keep};
+use crate::policy::{Policy, digest};
+use crate::profile::Guarantee;
+use crate::report::Isolation;
+use crate::sys::wire::{self, Reach};
+use crate::sys::{self, darwin};
+use mark::Mark;
+use monitor::Order;
+use rustix::fs::{Mode, OFlags};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, OptionalActions, Termios, Winsize};
+use std::fs::Permissions;
+use std::io;
+use std::net::{Ipv4Addr, Shutdown, TcpListener};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, Once};
+
+const SANDBOX_EXEC: &str = "/usr/bin/sandbox-exec";
+/// Not `$TMPDIR`, which on macOS is too long to leave room for the path of a unix socket.
+const SCRATCH_PARENT: &str = "/private/tmp";
+
+/// A sandbox that is built and waiting for commands. Dropping it ends all that runs in it.
+#[derive(Debug)]
+pub struct Enclosure {
+    setup: Setup,
+    surroundings: Surroundings,
+    kept: Vec<Guarantee>,
+    mark: Mark,
+    /// Where long profiles are stored. No run can write there.
+    profiles: Option<PathBuf>,
+    /// The inner side of the private terminal.
+    terminal: Option<OwnedFd>,
+    warden: Helper,
+    /// By the id of each one's job. Absent once the sandbox has been killed.
+    monitors: Mutex<Option<Vec<(u64, Helper)>>>,
+    /// Monitors that have been told to end, and not yet reaped.
+    dismissed: Mutex<Vec<(u64, Helper)>>,
+    cpu: Mutex<limits::CpuMeter>,
+    reaped: Once,
+}
+
+/// The ends of a new sandbox that others serve.
+#[derive(Debug, Default)]
+pub struct Outlets {
+    pub proxy: Option<TcpListener>,
+    pub terminal: Option<OwnedFd>,
+}
+
+/// A forked process, which finishes its work when `control` is closed.
+#[derive(Debug)]
+struct Helper {
+    pid: i32,
+    control: UnixStream,
+}
+
+impl Helper {
+    fn dismiss(&self) {
+        let _ = self.control.shutdown(Shutdown::Both);
+    }
+}
+
+impl Enclosure {
+    /// Builds a sandbox, and starts `first` in it.
+    pub fn build(policy: &Policy, setup: &Setup, first: Option<&Job>) -> Result<(Self, Outlets)> {
+        // What would be refused is refused before anything is made.
+        seatbelt::profile(policy, setup, &Surroundings::default())?;
+        if !mark::probe()? && !policy.waives(Guarantee::Limits) {
+            let cause = "Seatbelt does not say which processes are the sandbox's";
+            return Err(cannot_keep(Guarantee::Limits, cause, "use another release of macOS"));
+        }
+        let (enclosure, outlets) = Self::start(policy, setup)
+            .or_refuse(ErrorKind::Setup, "the sandbox could not be built")?;
+        first.map_or(Ok(()), |job| enclosure.spawn(policy, job))?;
+        Ok((enclosure, outlets))
+    }
+
+    fn start(policy: &Policy, setup: &Setup) -> io::Result<(Self, Outlets)> {
+        let mark = Mark::new();
+        let mut surroundings = Surroundings { mark: mark.name.clone(), ..Surroundings::default() };
+        let (mut outlets, mut terminal) = (Outlets::default(), None);
+        if seatbelt::needs_proxy(policy, setup) {
+            let listener = outlets.proxy.insert(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+            surroundings.proxy_port = Some(listener.local_addr()?.port());
+        }
+        if let Some(settings) = &setup.terminal {
+            let (outer, inner, path) = open_terminal(settings)?;
+            (outlets.terminal, terminal) = (Some(outer), Some(inner));
+            surroundings.terminal = Some(path);
+        }
+        let scratch = seatbelt::needs_scratch(policy).then(make_scratch).transpose()?;
+        surroundings.scratch = scratch.as_ref().map(|dir| dir.path().to_owned());
+        let profiles = digest::cache_dir().map(|dir| dir.join(&mark.name));
+        let made = Vec::from_iter(surroundings.scratch.iter().chain(&profiles).cloned());
+        let ((control, lifeline), mut room) = (UnixStream::pair()?, Mark::room());
+        let pid = darwin::fork(|| warden::main(&lifeline, &mark, &mut room, &made))?;
+        // From here on it is the warden's to remove.
+        let _ = scratch.map(tempfile::TempDir::keep);
+        let enclosure = Self {
+            setup: setup.clone(),
+            surroundings,
+            kept: seatbelt::kept(policy, setup),
+            mark,
+            profiles,
+            terminal,
+            warden: Helper { pid, control },
+            monitors: Mutex::new(Some(Vec::new())),
+            dismissed: Mutex::default(),
+            cpu: Mutex::default(),
+            reaped: Once::new(),
+        };
+        Ok((enclosure, outlets))
+    }
+
+    /// Asks for `job` to be started. What became of it arrives on its events socket.
+    pub fn spawn(&self, policy: &Policy, job: &Job) -> Result<()> {
+        let cannot = "cannot start the command";
+        let (control, theirs) = UnixStream::pair().or_refuse(ErrorKind::Setup, cannot)?;
+        rustix::net::sockopt::set_socket_nosigpipe(&control, true)
+            .or_refuse(ErrorKind::Setup, cannot)?;
+        let (monitor, mut room) = (self.monitor(policy, job, theirs)?, Mark::room());
+        let mut monitors = lock(&self.monitors);
+        let monitors =
+            monitors.as_mut().ok_or_else(|| ErrorKind::Setup.because("the sandbox is gone"))?;
+        monitors.retain(|(_, it)| matches!(sys::wait(it.pid, libc::WNOHANG), Ok(None)));
+        let pid = darwin::fork(|| monitor.main(&mut room)).or_refuse(ErrorKind::Setup, cannot)?;
+        monitors.push((job.id, Helper { pid, control }));
+        Ok(())
+    }
+
+    fn order(&self, id: u64, order: Order) {
+        for (_, monitor) in lock(&self.monitors).iter().flatten().filter(|(job, _)| *job == id) {
+            let _ = wire::send(&monitor.control, &order, &[], &[]);
+        }
+    }
+
+    pub fn signal(&self, id: u64, signal: i32, reach: Reach) {
+        self.order(id, Order::Signal { signal, reach });
+    }
+
+    pub fn resume(&self, id: u64, has_terminal: bool) {
+        self.order(id, Order::Resume { has_terminal });
+    }
+
+    /// Whether nothing is left running when the last command is said to have ended.
+    pub fn ends_with_last_command(&self) -> bool {
+        false
+    }
+
+    /// Whether the sandbox gives `guarantee` when the policy asks for it.
+    pub fn keeps(&self, guarantee: Guarantee) -> bool {
+        self.kept.contains(&guarantee)
+    }
+
+    /// Ends everything in the sandbox.
+    pub fn kill(&self) {
+        let mut dismissed = lock(&self.dismissed);
+        dismissed.extend(lock(&self.monitors).take().into_iter().flatten());
+        dismissed.iter().for_each(|(_, monitor)| monitor.dismiss());
+        self.warden.dismiss();
+    }
+
+    /// Ends everything in the sandbox, and waits until nothing of it is left.
+    pub fn close(&self) {
+        self.reaped.call_once(|| {
+            self.kill();
+            let monitors = std::mem::take(&mut *lock(&self.dismissed));
+            for helper in monitors.iter().map(|(_, monitor)| monitor).chain([&self.warden]) {
+                let _ = sys::wait(helper.pid, 0);
+            }
+        });
+    }
+
+    pub fn scratch_directory(&self) -> Option<&Path> {
+        self.surroundings.scratch.as_deref()
+    }
+
+    /// Whether a command can be given, as a stream, a file of the host that it may not change.
+    /// Seatbelt judges a change through a descriptor by the file's path.
+    pub fn guards_any_stream(&self) -> bool {
+        true
+    }
+
+    pub fn isolation(&self) -> Isolation {
+        Isolation::Seatbelt
+    }
+}
+
+impl Drop for Enclosure {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn make_scratch() -> io::Result<tempfile::TempDir> {
+    let private = Permissions::from_mode(0o700);
+    tempfile::Builder::new().prefix("stockade-").permissions(private).tempdir_in(SCRATCH_PARENT)
+}
+
+/// A new terminal's outer side, its inner side, and the path of that.
+fn open_terminal((modes, size): &(Termios, Winsize)) -> io::Result<(OwnedFd, OwnedFd, PathBuf)> {
+    let outer = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
+    rustix::io::fcntl_setfd(&outer, rustix::io::FdFlags::CLOEXEC)?;
+    pty::grantpt(&outer)?;
+    pty::unlockpt(&outer)?;
+    let path = pty::ptsname(&outer, Vec::new())?.into_string().map_err(io::Error::other)?;
+    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let inner = rustix::fs::open(&path, flags, Mode::empty())?;
+    termios::tcsetattr(&inner, OptionalActions::Now, modes)?;
+    termios::tcsetwinsize(&inner, *size)?;
+    Ok((outer, inner, path.into()))
+}
