@@ -65,7 +65,9 @@ impl Emitted {
         let mut lines = Vec::new();
         for line in self.text.lines() {
             let Some((function, path)) = self.call(line) else {
-                lines.push(line.split("(param").next().unwrap().to_owned());
+                // The number of the last parameter, which is the mark.
+                let last = format!("\"P{}\"", self.parameters.len() - 1);
+                lines.push(line.replace(&last, "MARK"));
                 continue;
             };
             let path = path.strip_prefix("/private").unwrap_or(path);
