@@ -12,6 +12,9 @@
 //!
 //! Either every guarantee that the policy needs holds, or nothing runs and the [`Report`] says why.
 
+// Much of what the portable modules offer is used only by the Linux ones.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
 // A module imports only from those above it.
 mod error;
 pub mod text;
@@ -27,6 +30,7 @@ mod plan;
 mod sys;
 
 mod journal;
+mod scrub;
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -44,9 +48,21 @@ mod mediate;
 
 mod supervise;
 
+mod audit;
+mod pool;
+mod stage;
+
 mod command;
 mod launch;
 mod sandbox;
+mod session;
+
+mod doctor;
+mod learn;
+#[cfg(test)]
+mod schema;
+mod serve;
+mod suite;
 
 #[doc(hidden)]
 pub mod cli;
@@ -54,7 +70,10 @@ pub mod cli;
 pub use command::{Child, Command, Output};
 pub use error::{Error, ErrorKind, Result};
 pub use policy::{Line, Operation, Policy, Verdict};
+pub use pool::Pool;
 pub use profile::{Guarantee, Limit, Profile};
 pub use report::*;
 pub use sandbox::Sandbox;
+pub use session::Session;
+pub use stage::{Applied, Change, ChangeKind, Stage};
 pub use supervise::Stdio;
