@@ -254,7 +254,7 @@ impl Mediator {
             };
             if !checked().map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))? {
                 self.journal.note(format!(
-                    "{} was not replaced: the new one is malformed, adds a submodule, or was written with index.threads",
+                    "{} was not replaced: the new one is malformed, adds a submodule, or changes a directory of a sparse index",
                     crate::text::quoted(&to.path)
                 ));
                 return Err(Errno::ACCESS);

@@ -4,14 +4,18 @@
 //! `config.worktree`, `rebase-merge/git-rebase-todo`), so what may be written is a list of names,
 //! and everything else in a git directory stays read-only.
 
-use super::Policy;
 use super::files::Access;
 use super::grants::Grants;
-use crate::error::Result;
+use super::{Policy, git_index};
+use crate::error::{ErrorKind, Result};
 use crate::profile::{GitAccess, Origin, read_text};
+use std::collections::BTreeSet;
+use std::fs::DirEntry;
 use std::path::{Component, Path, PathBuf};
 
-const MAX_SUBMODULES: usize = 1024;
+const MAX_TREES: usize = 1024;
+const MAX_INCLUDES: usize = 64;
+const SUBMODULE: &str = "a git submodule's pointer";
 
 /// Trees that hold only data.
 const DATA_TREES: [&str; 5] = ["objects", "refs", "logs", "reftable", "rr-cache"];
@@ -80,29 +84,34 @@ impl Git {
                 );
             }
         }
-        git.add_submodules(cwd, grants)?;
+        git.protect_trees(cwd, grants)?;
         // The innermost directory that holds a path is the one that it belongs to.
         git.dirs.sort_by(|a, b| b.path.cmp(&a.path));
         Ok(git)
     }
 
-    fn add_submodules(&mut self, top: &Path, grants: &mut Grants) -> Result<()> {
-        let mut trees = vec![top.to_owned()];
-        for _ in 0..MAX_SUBMODULES {
-            let Some(tree) = trees.pop() else { break };
-            let list = tree.join(".gitmodules");
-            let mut protect = |path: &Path| {
-                grants.add(
-                    path,
-                    Access::Protect,
-                    Origin::implied("a git submodule's pointer"),
-                    false,
-                )
-            };
-            let paths = setting(&list, "path");
-            if !paths.is_empty() {
-                protect(&list)?;
+    /// Protects what git obeys in the working tree at `top`, and in those nested in it.
+    fn protect_trees(&mut self, top: &Path, grants: &mut Grants) -> Result<()> {
+        let mut trees = vec![(top.to_owned(), self.dirs.first().map(|dir| dir.path.clone()))];
+        // Linked worktrees are often kept inside the main one.
+        for linked in self.dirs.last().iter().flat_map(|dir| entries(&dir.path.join("worktrees"))) {
+            let Some(pointer) = pointed_at(&linked.path().join("gitdir")) else { continue };
+            protect(grants, &pointer, "a git worktree's pointer")?;
+            let tree = pointer.parent().filter(|&tree| tree != top && tree.starts_with(top));
+            trees.extend(tree.map(|tree| (tree.to_owned(), Some(linked.path()))));
+        }
+        for _ in 0..=MAX_TREES {
+            let Some((tree, dir)) = trees.pop() else { return Ok(()) };
+            for path in dir.iter().flat_map(|dir| hooks_and_includes(dir, &tree)) {
+                protect(grants, &path, "git's hooks and config")?;
             }
+            let list = tree.join(".gitmodules");
+            let mut paths = BTreeSet::from_iter(setting(&list, "path"));
+            if !paths.is_empty() {
+                protect(grants, &list, SUBMODULE)?;
+            }
+            // It is the index that makes git enter a directory, listed or not.
+            paths.extend(dir.iter().flat_map(|dir| git_index::submodules(dir)));
             let stays_below = |path: &&PathBuf| {
                 path.components().all(|part| matches!(part, Component::Normal(_)))
                     && !path.as_os_str().is_empty()
@@ -111,22 +120,27 @@ impl Git {
                 let dot_git = submodule.join(".git");
                 if dot_git.symlink_metadata().is_err() {
                     // Not checked out. A repository planted here would be entered by git.
-                    protect(&submodule)?;
+                    protect(grants, &submodule, SUBMODULE)?;
                     continue;
                 }
-                protect(&dot_git)?;
+                protect(grants, &dot_git, SUBMODULE)?;
+                let own = pointed_at(&dot_git);
+                if let Some(own) = &own {
+                    protect(grants, own, "the git directory")?;
+                }
                 let is_ours = |own: &PathBuf| {
                     self.dirs.iter().any(|dir| own.starts_with(dir.path.join("modules")))
                 };
                 let embedded =
                     dot_git.canonicalize().ok().filter(|it| *it == dot_git && it.is_dir());
-                if let Some(path) = embedded.or_else(|| pointed_at(&dot_git).filter(is_ours)) {
-                    self.dirs.push(GitDir { path, has_worktree: true });
-                }
-                trees.push(submodule);
+                let dir = embedded.or(own.filter(is_ours));
+                self.dirs.extend(dir.clone().map(|path| GitDir { path, has_worktree: true }));
+                trees.push((submodule, dir));
             }
         }
-        Ok(())
+        Err(ErrorKind::Policy.because(format!(
+            "the repository has more than {MAX_TREES} submodules and worktrees to protect"
+        )))
     }
 
     /// The git directory that the real path `path` is in.
@@ -179,6 +193,46 @@ impl Policy {
         }
         Some((file, (text + "\n").into()))
     }
+
+    /// What git must take for the user's config, if the real one is closed to the run. Where
+    /// files are refused rather than absent, git would stop at it.
+    pub(crate) fn git_config_instead(&self) -> Option<PathBuf> {
+        let files = [".gitconfig", ".config/git/config"].map(|name| self.caller.home.join(name));
+        let files = files.iter().filter_map(|file| file.canonicalize().ok());
+        let (open, closed): (Vec<_>, Vec<_>) = files.partition(|it| self.files.is_readable(it));
+        (!closed.is_empty()).then(|| open.into_iter().next().unwrap_or("/dev/null".into()))
+    }
+}
+
+fn protect(grants: &mut Grants, path: &Path, reason: &'static str) -> Result<()> {
+    grants.add(path, Access::Protect, Origin::implied(reason), false)
+}
+
+fn entries(dir: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    dir.read_dir().into_iter().flatten().flatten()
+}
+
+/// The repository whose config and hooks the git directory `dir` shares.
+pub fn common_dir(dir: &Path) -> PathBuf {
+    pointed_at(&dir.join("commondir")).unwrap_or_else(|| dir.to_owned())
+}
+
+/// The hooks and config that the git directory `dir`, of the working tree `tree`, keeps elsewhere.
+fn hooks_and_includes(dir: &Path, tree: &Path) -> Vec<PathBuf> {
+    let common = common_dir(dir);
+    let mut configs = vec![common.join("config"), dir.join("config.worktree")];
+    let mut hooks = vec![common.join("hooks")];
+    for next in 0..MAX_INCLUDES {
+        let Some(config) = configs.get(next).cloned() else { break };
+        let text = read_text(&config).unwrap_or_default();
+        hooks.extend(values(&text, "hooksPath").map(|path| tree.join(path)));
+        configs.extend(values(&text, "path").map(|path| config.with_file_name("").join(path)));
+    }
+    let is_link = |entry: &DirEntry| entry.file_type().is_ok_and(|kind| kind.is_symlink());
+    let links: Vec<_> = hooks.iter().flat_map(|dir| entries(dir)).filter(is_link).collect();
+    let named = configs.into_iter().chain(hooks).chain(links.iter().map(DirEntry::path));
+    let is_elsewhere = |real: PathBuf| !real.starts_with(&common) && !tree.starts_with(&real);
+    named.filter(|path| path.canonicalize().is_ok_and(is_elsewhere)).collect()
 }
 
 /// The real path that the pointer file `file` names.
@@ -201,8 +255,11 @@ fn vouching_repository(own: &Path, worktree: &Path) -> Option<PathBuf> {
 
 /// Every value of `key`, in any section, of the git config file `file`.
 pub fn setting(file: &Path, key: &str) -> Vec<PathBuf> {
-    let text = read_text(file).unwrap_or_default();
-    let pairs = text.lines().filter_map(|line| line.split_once('='));
-    let values = pairs.filter(|(name, _)| name.trim().eq_ignore_ascii_case(key));
-    values.map(|(_, value)| value.trim().trim_matches('"').into()).collect()
+    values(&read_text(file).unwrap_or_default(), key).collect()
+}
+
+fn values(config: &str, key: &str) -> impl Iterator<Item = PathBuf> {
+    let pairs = config.lines().filter_map(|line| line.split_once('='));
+    let values = pairs.filter(move |(name, _)| name.trim().eq_ignore_ascii_case(key));
+    values.map(|(_, value)| value.trim().trim_matches('"').into())
 }

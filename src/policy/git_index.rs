@@ -1,12 +1,26 @@
 //! Checking the two files of a git directory whose contents decide what a later `git` obeys.
 
-use super::git::{GitWrite, setting};
+use super::git::{GitWrite, common_dir, setting};
+use rustix::fs::{Mode, OFlags};
 use std::collections::HashSet;
-use std::path::Path;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
 
 /// No index that git can work with comes near this.
 pub const MAX_BYTES: u64 = 1 << 30;
 const GITLINK: u32 = 0o160000;
+const SPARSE_DIRECTORY: u32 = 0o040000;
+
+/// An entry of an index that can make git enter another repository.
+#[derive(PartialEq, Eq, Hash)]
+enum Entrance {
+    Submodule(Vec<u8>),
+    /// A directory and its tree, which git expands into entries that are not seen here.
+    Sparse(Vec<u8>, Vec<u8>),
+}
 
 /// Whether `contents` may replace `path`, the `HEAD` or index of a git directory.
 pub fn may_replace(path: &Path, kind: GitWrite, contents: &[u8]) -> bool {
@@ -16,21 +30,45 @@ pub fn may_replace(path: &Path, kind: GitWrite, contents: &[u8]) -> bool {
         return contents.starts_with(b"ref: refs/") || is_hash(contents.trim_ascii_end());
     }
     let dir = path.parent().unwrap_or(path);
-    let common = if dir.join("commondir").exists() { dir.join("../..") } else { dir.to_owned() };
-    let is_sha256 = setting(&common.join("config"), "objectformat").contains(&"sha256".into());
-    let hash_len = if is_sha256 { 32 } else { 20 };
-    match submodules(contents, hash_len) {
-        Some(new) if new.is_empty() => true,
-        Some(new) => {
-            let old = std::fs::read(path).ok().and_then(|old| submodules(&old, hash_len));
-            old.is_some_and(|old| new.is_subset(&old))
-        }
-        None => false,
-    }
+    let hash_len = hash_len(dir);
+    // An index that ends in this extension can send git to entries other than those read here.
+    let has_offsets = [32 + hash_len, 12 + 2 * hash_len].iter().any(|&from_end| {
+        contents.len().checked_sub(from_end).is_some_and(|at| contents[at..].starts_with(b"EOIE"))
+    });
+    // A split index leaves out the name of an entry that it replaces.
+    let is_plain = |new: &HashSet<_>| !has_offsets && !new.contains(&Entrance::Submodule(vec![]));
+    let new = entrances(contents, hash_len).filter(is_plain);
+    new.is_some_and(|new| new.is_empty() || new.is_subset(&standing(dir)))
 }
 
-/// The paths of the submodules in an index, as gitformat-index(5) lays it out.
-fn submodules(index: &[u8], hash_len: usize) -> Option<HashSet<Vec<u8>>> {
+/// The paths of the submodules in the index of the git directory `dir`.
+pub fn submodules(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    standing(dir).into_iter().filter_map(|entrance| match entrance {
+        Entrance::Submodule(path) => Some(OsString::from_vec(path).into()),
+        Entrance::Sparse(..) => None,
+    })
+}
+
+fn standing(dir: &Path) -> HashSet<Entrance> {
+    // An earlier run may have made the directory, and put a pipe in the index's place.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = rustix::fs::open(dir.join("index"), flags, Mode::empty()).map(File::from);
+    let mut index = Vec::new();
+    if let Ok(file) = file {
+        let length = file.metadata().map_or(0, |meta| meta.len().min(MAX_BYTES));
+        index.reserve(length as usize);
+        let _ = file.take(length).read_to_end(&mut index);
+    }
+    entrances(&index, hash_len(dir)).unwrap_or_default()
+}
+
+fn hash_len(dir: &Path) -> usize {
+    let formats = setting(&common_dir(dir).join("config"), "objectformat");
+    if formats.contains(&"sha256".into()) { 32 } else { 20 }
+}
+
+/// Reads an index as gitformat-index(5) lays it out.
+fn entrances(index: &[u8], hash_len: usize) -> Option<HashSet<Entrance>> {
     let word = |at: usize| Some(u32::from_be_bytes(index.get(at..at + 4)?.try_into().ok()?));
     let version =
         word(4).filter(|version| index.starts_with(b"DIRC") && (2..=4).contains(version))?;
@@ -59,12 +97,13 @@ fn submodules(index: &[u8], hash_len: usize) -> Option<HashSet<Vec<u8>>> {
         if version != 4 {
             at = start + (at - start).next_multiple_of(8);
         }
-        if mode & 0o170000 == GITLINK {
-            found.insert(name.clone());
-        }
+        found.extend(match mode & 0o170000 {
+            GITLINK => Some(Entrance::Submodule(name.clone())),
+            SPARSE_DIRECTORY => {
+                Some(Entrance::Sparse(name.clone(), index[start + 40..][..hash_len].to_vec()))
+            }
+            _ => None,
+        });
     }
-    // An index that ends in this extension can send git to entries other than those read here.
-    let last_extension =
-        index.len().checked_sub(12 + 2 * hash_len).and_then(|at| index.get(at..at + 4));
-    (last_extension != Some(b"EOIE")).then_some(found)
+    Some(found)
 }
