@@ -49,10 +49,10 @@ impl Enclosure {
             Some(allowed) if used > allowed => Err(limit),
             _ => Ok(()),
         };
-        let scratch = self.check_counters(policy)?;
         let mut tree = meter::descendants(self.process.pid);
         let has_warden = self.lifeline.is_some() && !tree.is_empty();
         let init = if has_warden { tree.remove(0).pid } else { self.process.pid };
+        let scratch = self.check_counters(policy, &tree)?;
         passes(Limit::Processes, tree.iter().map(|member| member.threads).sum())?;
         let (mut memory, mut cpu) = (0, 0);
         if policy.limit(Limit::Cpu).is_some() {
@@ -70,7 +70,7 @@ impl Enclosure {
     }
 
     /// Reads what the kernel has counted. Returns the bytes of scratch in use.
-    fn check_counters(&self, policy: &Policy) -> Result<u64, Limit> {
+    fn check_counters(&self, policy: &Policy, tree: &[meter::Member]) -> Result<u64, Limit> {
         self.blueprint.cgroup.as_ref().and_then(|cgroup| cgroup.passed()).map_or(Ok(()), Err)?;
         let limit = policy.limit(Limit::ScratchSize);
         let (used, is_full) =
@@ -79,7 +79,10 @@ impl Enclosure {
                     ((fs.f_blocks - fs.f_bfree) * fs.f_bsize, fs.f_bfree == 0 || fs.f_ffree == 0)
                 }
                 None => {
-                    let used = self.blueprint.scratch_directory().map_or(0, disk_usage);
+                    // In this order, or a file that is deleted meanwhile would count twice.
+                    let used = self.scratch_directory().map_or(0, |dir| {
+                        meter::nameless_files(tree, &[&dir.to_string_lossy()]) + disk_usage(dir)
+                    });
                     (used, Some(used) > limit)
                 }
             };
@@ -94,7 +97,7 @@ impl Enclosure {
         let is_past = |limit, used| {
             policy.limit(limit).is_some_and(|allowed| used > allowed).then_some(limit)
         };
-        match self.check_counters(policy) {
+        match self.check_counters(policy, &[]) {
             Ok(scratch) => is_past(Limit::Processes, left + 1).or(is_past(Limit::Memory, scratch)),
             Err(limit) => Some(limit),
         }

@@ -116,16 +116,26 @@ pub fn private_memory(tree: &[Member], allowance: u64) -> u64 {
     .sum()
 }
 
-/// Memory that belongs to no one process: shared anonymous mappings at their full size, since
-/// their pages stay when no process shows them, and memfds.
+/// Memory that belongs to no one process: shared anonymous mappings, and memfds.
 pub fn shared_memory(tree: &[Member]) -> u64 {
+    // The mappings of a process that is not dumpable are closed to an ordinary user.
+    let closed = tree.iter().filter(|it| File::open(format!("/proc/{}/maps", it.pid)).is_err());
+    let unseen = closed.map(|it| kilobytes(&proc_file(it.pid, "status"), &["RssShmem:"]));
+    unseen.max().unwrap_or(0) + nameless_files(tree, &["/dev/zero ", "/memfd:"])
+}
+
+/// The space taken by files that `tree` holds, and whose lost names started with one of `prefixes`.
+/// One that is only mapped counts at the mapping's size: its pages stay when no process shows them.
+pub fn nameless_files(tree: &[Member], prefixes: &[&str]) -> u64 {
+    let is_wanted = |name: &str| {
+        name.ends_with(" (deleted)") && prefixes.iter().any(|prefix| name.starts_with(prefix))
+    };
     let (mut mapped, mut open) = (HashMap::new(), HashMap::new());
     for member in tree {
         let mut own = HashMap::<u64, u64>::new();
         let maps = proc_file(member.pid, "maps");
-        for (inode, size) in
-            maps.lines().filter(|line| line.ends_with(" (deleted)")).filter_map(shared_mapping)
-        {
+        let has_wanted = |line: &&str| line.find('/').is_some_and(|at| is_wanted(&line[at..]));
+        for (inode, size) in maps.lines().filter(has_wanted).filter_map(mapping) {
             *own.entry(inode).or_default() += size;
         }
         for (inode, size) in own {
@@ -139,11 +149,8 @@ pub fn shared_memory(tree: &[Member]) -> u64 {
             .flatten()
             .flatten()
             .map(|fd| fd.path());
-        let is_memfd = |fd: &std::path::PathBuf| {
-            fd.read_link().is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"))
-        };
         open.extend(
-            fds.filter(is_memfd)
+            fds.filter(|fd| fd.read_link().is_ok_and(|to| is_wanted(&to.to_string_lossy())))
                 .filter_map(|fd| fd.metadata().ok())
                 .map(|it| (it.ino(), it.blocks() * 512)),
         );
@@ -152,13 +159,14 @@ pub fn shared_memory(tree: &[Member]) -> u64 {
     mapped.values().sum()
 }
 
-fn shared_mapping(line: &str) -> Option<(u64, u64)> {
-    let [range, _, _, _, inode, name, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+/// The inode and size of a line of `/proc/PID/maps`.
+fn mapping(line: &str) -> Option<(u64, u64)> {
+    let [range, _, _, _, inode, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
         return None;
     };
     let (start, end) = range.split_once('-')?;
     let size = u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?;
-    (name == "/dev/zero" || name.starts_with("/memfd:")).then_some((inode.parse().ok()?, size))
+    Some((inode.parse().ok()?, size))
 }
 
 /// The resident and swapped size of the segments in an open `/proc/sysvipc/shm`.
