@@ -1,0 +1,343 @@
+//! Ordinary programs work under the default profile, with no flags.
+#![cfg(target_os = "linux")]
+
+mod common;
+
+use common::{Host, Ran, SYSTEM_PATH, TIERS, World, text};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+/// Requires that `argv` prints `expected`, and nothing else, in each tier.
+#[track_caller]
+fn prints(flags: &[&str], argv: &[&str], files: &[(&str, &str)], expected: &str) {
+    for world in TIERS.map(World::on) {
+        files.iter().for_each(|(name, contents)| _ = world.file(name, contents));
+        let ran = world.run(flags, argv);
+        assert_eq!((ran.ok(), &*ran.stderr), (expected, ""), "{:?}", world.host);
+    }
+}
+
+#[track_caller]
+fn python_prints(program: &str, expected: &str) {
+    prints(&[], &["python3", "main.py"], &[("main.py", program)], expected);
+}
+
+#[track_caller]
+fn node_prints(flags: &[&str], program: &str, expected: &str) {
+    prints(flags, &["node", "main.js"], &[("main.js", program)], expected);
+}
+
+#[test]
+fn python_multiprocessing() {
+    needs!("python3");
+    let program = r#"
+import multiprocessing
+from multiprocessing.shared_memory import SharedMemory
+
+if __name__ == "__main__":
+    for method in ["fork", "spawn", "forkserver"]:
+        context = multiprocessing.get_context(method)
+        with context.Pool(2) as pool, context.Manager() as manager:
+            print(manager.list(pool.map(abs, [-1, -2]))[:], context.Value("i", 3).value)
+    made = SharedMemory(create=True, size=1)
+    made.buf[0] = 4
+    opened = SharedMemory(made.name)
+    print(opened.buf[0])
+    made.unlink()
+"#;
+    python_prints(program, "[1, 2] 3\n[1, 2] 3\n[1, 2] 3\n4");
+}
+
+#[test]
+fn python_asyncio_is_woken_from_another_thread() {
+    needs!("python3");
+    let program = r#"
+import asyncio, threading
+
+async def main():
+    loop = asyncio.get_running_loop()
+    woken = loop.create_future()
+    threading.Thread(target=loop.call_soon_threadsafe, args=(woken.set_result, "woken")).start()
+    child = await asyncio.create_subprocess_exec("true")
+    print(await woken, await child.wait())
+
+asyncio.run(main())
+"#;
+    python_prints(program, "woken 0");
+}
+
+#[test]
+fn python_subprocess_tempfile_and_shutil() {
+    needs!("python3");
+    let program = r#"
+import os, shutil, sqlite3, tempfile
+from subprocess import DEVNULL, run
+
+print(run(["cat"], stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL).returncode)
+with tempfile.TemporaryFile() as unnamed, tempfile.TemporaryDirectory() as dir:
+    print(unnamed.write(b"abc"))
+    shutil.copy2("main.py", dir)
+    shutil.copytree(dir, "copy")
+    print(os.listdir("copy"), os.stat("copy/main.py").st_mtime == os.stat("main.py").st_mtime)
+print(*sqlite3.connect("db").execute("pragma journal_mode=wal").fetchone())
+"#;
+    python_prints(program, "0\n3\n['main.py'] True\nwal");
+}
+
+#[test]
+fn python_knows_the_user() {
+    needs!("python3");
+    let outside = World::new().set_up("id -un");
+    python_prints("import getpass; print(getpass.getuser())", &outside);
+}
+
+#[test]
+fn python_opens_a_pty() {
+    needs!("python3");
+    let program = "import os, pty; a, b = pty.openpty(); os.write(b, b'x'); print(os.read(a, 1))";
+    assert_eq!(World::new().run(&[], &["python3", "-c", program]).ok(), "b'x'");
+}
+
+#[test]
+fn python_makes_and_uses_a_venv() {
+    needs!("python3");
+    let has_pip = Ran::of(World::new().bare("python3").args(["-c", "import ensurepip"])).code;
+    if !common::available(has_pip == Some(0), "python3-venv") {
+        return;
+    }
+    for world in TIERS.map(World::on) {
+        // Installing pip takes seconds, so it is done where more can go wrong.
+        let pip = if world.host == Host::Docker { "--copies" } else { "--without-pip" };
+        world.run(&[], &["python3", "-m", "venv", pip, ".venv"]).ok();
+        let ran = world.run(&[], &[".venv/bin/python", "-c", "import sys; print(sys.prefix)"]);
+        assert_eq!(ran.ok(), text(&world.project.join(".venv")));
+    }
+}
+
+#[test]
+fn node_children_and_workers() {
+    needs!("node");
+    let program = r#"
+const { execSync, fork } = require("child_process");
+const { Worker } = require("worker_threads");
+if (process.send) process.send("fork", () => process.disconnect());
+else fork(__filename).on("message", (forked) => {
+    const code = "require('worker_threads').parentPort.postMessage('worker')";
+    new Worker(code, { eval: true }).on("message", (worked) =>
+        console.log(execSync("printf exec").toString(), forked, worked));
+});
+"#;
+    node_prints(&[], program, "exec fork worker");
+}
+
+#[test]
+fn node_serves_itself_on_loopback() {
+    needs!("node");
+    let program = r#"
+const http = require("http");
+const server = http.createServer((_, reply) => reply.end("served")).listen(0, "127.0.0.1", () =>
+    http.get({ host: "127.0.0.1", port: server.address().port, agent: false }, (reply) =>
+        reply.on("data", (body) => { console.log(`${body}`); server.close(); })));
+"#;
+    node_prints(&[], program, "served");
+}
+
+#[test]
+fn node_runs_webassembly_under_a_memory_limit() {
+    needs!("node");
+    // Each memory reserves gigabytes of address space. The module exports a function that gives 42.
+    let program = r#"
+const memory = new WebAssembly.Memory({ initial: 16 });
+const code = "0061736d010000000105016000017f03020100070501016600000a06010400412a0b";
+const { exports: { f } } = new WebAssembly.Instance(new WebAssembly.Module(Buffer.from(code, "hex")));
+console.log(new Uint8Array(memory.buffer).fill(f())[99]);
+"#;
+    node_prints(&["--memory", "512M"], program, "42");
+}
+
+#[test]
+fn java_runs_under_a_memory_limit() {
+    needs!("javac", "java");
+    let source =
+        r#"class Main { public static void main(String[] a) { System.out.println(42); } }"#;
+    let argv = ["sh", "-c", "javac Main.java && java Main"];
+    prints(&["--memory", "512M"], &argv, &[("Main.java", source)], "42");
+}
+
+#[test]
+fn make_builds_in_parallel_with_gcc_and_the_result_runs() {
+    needs!("make", "gcc");
+    let files = [
+        ("Makefile", "main: main.o answer.o"),
+        ("answer.c", "int answer = 42;"),
+        ("main.c", "#include <stdio.h>\nextern int answer; int main() { printf(\"%d\", answer); }"),
+    ];
+    prints(&[], &["sh", "-c", "make -s -j4 CC=gcc && ./main"], &files, "42");
+}
+
+/// The variables that lead to the toolchain which runs these tests, from another home.
+fn rust_environment() -> Vec<(&'static str, PathBuf)> {
+    let given = |name| std::env::var_os(name).map(PathBuf::from);
+    let home = std::env::home_dir().unwrap_or_default();
+    let mut variables = vec![
+        ("CARGO_HOME", given("CARGO_HOME").unwrap_or(home.join(".cargo"))),
+        ("RUSTUP_HOME", given("RUSTUP_HOME").unwrap_or(home.join(".rustup"))),
+    ];
+    let passed = ["PATH", "RUSTUP_TOOLCHAIN", "CONDA_PREFIX"];
+    variables.extend(passed.into_iter().filter_map(|name| Some((name, given(name)?))));
+    variables
+}
+
+#[test]
+fn cargo_builds_offline() {
+    let version = World::new().bare("cargo").envs(rust_environment()).arg("--version").output();
+    if !common::available(version.is_ok_and(|it| it.status.success()), "cargo") {
+        return;
+    }
+    for world in TIERS.map(World::on) {
+        world.file("Cargo.toml", "[package]\nname = 'answer'\nedition = '2021'");
+        world.file("build.rs", r#"fn main() { println!("cargo:rustc-env=ANSWER=42") }"#);
+        world.file("src/main.rs", r#"fn main() { println!(env!("ANSWER")) }"#);
+        let argv = ["sh", "-c", "cargo build --offline --quiet && target/debug/answer"];
+        let ran = Ran::of(world.command(&[], &argv).0.envs(rust_environment()));
+        assert_eq!((ran.ok(), &*ran.stderr), ("42", ""));
+    }
+}
+
+const FILE_WORK: &str = r#"
+temporary=$(mktemp) && echo moved > "$temporary"
+mkdir -p a/deep b && mv "$temporary" a/deep/file && mv a/deep b/ && mv b/deep/file top
+ln top b/hard && ln -s top soft && mkfifo pipe
+chmod 751 top && touch -d @1000 top && cp -p top b/copy && tar cf b.tar b && rm -r a b
+tar xf b.tar --no-same-owner && sed -i s/moved/edited/ b/hard
+cat soft b/hard && stat -c '%a %Y' b/copy
+"#;
+
+#[test]
+fn files_are_made_moved_and_changed() {
+    prints(&[], &["sh", "-ec", FILE_WORK], &[], "moved\nedited\n751 1000");
+}
+
+#[test]
+fn files_are_made_moved_and_changed_beside_a_protected_path() {
+    prints(&[], &["sh", "-ec", FILE_WORK], &[(".git/HEAD", "")], "moved\nedited\n751 1000");
+}
+
+#[test]
+fn a_rename_across_directories_is_not_a_copy() {
+    needs!("python3");
+    let program = "import os; os.mkdir('new'); os.rename('old/a', 'new/a'); os.rename('new', 'old/b')\n\
+                   print(os.listdir('old/b'))";
+    for beside in ["README", ".git/HEAD"] {
+        prints(&[], &["python3", "-c", program], &[("old/a", ""), (beside, "")], "['a']");
+    }
+}
+
+#[test]
+fn programs_are_reached_through_version_managers() {
+    // Where the program is installed, and what on PATH leads to it.
+    let layouts = [
+        (".pyenv/versions/3.12.0/bin/tool", ".pyenv/shims/tool"),
+        (".nvm/versions/node/v22.0.0/lib/tool.js", ".nvm/versions/node/v22.0.0/bin/tool"),
+        (".local/share/uv/python/cpython-3.12/bin/tool", ".local/bin/tool"),
+        (".local/share/uv/python/cpython-3.12/bin/tool", "project/.venv/bin/tool"),
+        (".rustup/toolchains/stable/bin/tool", ".cargo/bin/tool"),
+        (".local/share/mise/installs/go/1/bin/tool", ".local/share/mise/shims/tool"),
+    ];
+    for (host, (installed, link)) in TIERS.iter().flat_map(|&host| layouts.map(|it| (host, it))) {
+        let world = World::on(host);
+        let (installed, link) = (world.home.join(installed), world.home.join(link));
+        common::write(&installed, "#!/bin/sh\necho found; echo >> \"$0\"");
+        let bin = link.parent().unwrap();
+        world.set_up(&format!("chmod +x {installed:?}; mkdir -p {bin:?}"));
+        symlink(&installed, &link).unwrap();
+        let (mut command, report) = world.command(&[], &["tool"]);
+        let ran = Ran::of(command.env("PATH", format!("{}:{SYSTEM_PATH}", text(bin))));
+        assert_eq!(ran.stdout, "found\n", "{link:?}: {ran:#?}");
+        ran.with_report(&report).failed_with(host_cannot_write(host));
+    }
+}
+
+fn host_cannot_write(host: Host) -> &'static str {
+    if host == Host::Native { "Read-only file system" } else { "Permission denied" }
+}
+
+#[test]
+fn the_hosts_caches_are_not_written() {
+    for world in TIERS.map(World::on) {
+        let cached = world.home.join(".cache/tool/entry");
+        common::write(&cached, "host");
+        let script = r#"dir=${XDG_CACHE_HOME:-$HOME/.cache}/tool
+                        mkdir "$dir" && echo run > "$dir/entry" && cat "$dir/entry""#;
+        assert_eq!(world.sh(&[], script).ok(), "run");
+        assert_eq!(world.read(&cached), "host");
+        let registry = world.home.join(".cargo/registry/entry");
+        common::write(&registry, "host");
+        let script = "echo run > ~/.cargo/registry/entry";
+        world.sh(&[], script).failed_with(host_cannot_write(world.host));
+        world.sh(&["--write", "~/.cargo/registry"], script).ok();
+    }
+}
+
+#[test]
+fn no_shell_is_needed() {
+    let world = World::new();
+    let shells = ["/bin/sh", "/bin/bash"].into_iter().filter(|it| Path::new(it).exists());
+    let flags: Vec<_> = shells.flat_map(|shell| ["--deny", shell]).collect();
+    assert_eq!(world.run(&flags, &["echo", "$HOME; *"]).ok(), "$HOME; *");
+    world.sh(&flags, "true").refused(126, "may not run");
+}
+
+#[test]
+fn a_grandchild_reads_its_own_maps() {
+    let script = r#"sh -c 'grep -c "\[stack\]" /proc/self/maps; true'; true"#;
+    assert_eq!(World::new().sh(&[], script).ok(), "1");
+}
+
+#[test]
+fn the_standard_streams_open_by_name() {
+    needs!("bash");
+    let script = "echo piped | cat /dev/stdin <(echo substituted) > /dev/stdout";
+    prints(&[], &["bash", "-c", script], &[], "piped\nsubstituted");
+}
+
+#[test]
+fn a_shell_that_signals_itself_ends() {
+    for world in TIERS.map(World::on) {
+        let ran = world.sh(&[], "kill -TERM $$; echo survived");
+        assert_eq!((ran.code, &*ran.stdout), (Some(143), ""));
+        assert_eq!(ran.report["signal"], 15);
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_its_writer_quietly() {
+    prints(&[], &["sh", "-c", "yes | head -n 1"], &[], "y");
+}
+
+#[test]
+fn dotfiles_may_be_links_and_may_dangle() {
+    for world in TIERS.map(World::on) {
+        common::write(&world.home.join("dotfiles/gitconfig"), "linked");
+        world.set_up(
+            "cd; ln -s dotfiles/gitconfig .gitconfig; ln -s .netrc .netrc
+             for name in .bashrc .aws .pyenv .cache .npm .config project/.env; do ln -s gone $name; done",
+        );
+        assert_eq!(world.sh(&["-p", "git"], "cat ~/.gitconfig").ok(), "linked");
+    }
+}
+
+#[test]
+fn the_hosts_resolver_file_is_read_on_the_hosts_network() {
+    let outside = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+    let argv = ["sh", "-c", "! test -e /etc/resolv.conf || cat /etc/resolv.conf"];
+    prints(&["--net", "host"], &argv, &[], outside.trim_end_matches('\n'));
+}
+
+#[test]
+fn a_deny_glob_that_matches_20000_files_is_refused_clearly() {
+    let world = World::new();
+    world.set_up("mkdir keys; cd keys; seq -f %g.pem 20000 | xargs touch");
+    world.sh(&["--deny", "**/*.pem"], "true").refused(125, "matches more than");
+    world.sh(&["--deny", "keys"], "cat keys/1.pem").failed_with("Permission denied");
+}
