@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs,
 use std::time::Duration;
 
 pub const PATIENCE: Duration = Duration::from_secs(30);
-/// For an address that has others after it, so that a dead IPv6 route costs little.
+/// For the first try at one of several addresses, so that a dead IPv6 route costs little.
 const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) fn dial(policy: &Policy, host: &Host, port: u16) -> Result<TcpStream, Refusal> {
@@ -67,13 +67,20 @@ fn is_own(address: IpAddr) -> bool {
 }
 
 pub fn connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-    let mut failure = None;
+    let (mut failure, mut slow) = (None, None);
     for (index, address) in addresses.iter().enumerate() {
-        let patience = if index + 1 < addresses.len() { BRIEF_PATIENCE } else { PATIENCE };
+        let is_only_hope = index + 1 == addresses.len() && slow.is_none();
+        let patience = if is_only_hope { PATIENCE } else { BRIEF_PATIENCE };
         match TcpStream::connect_timeout(address, patience) {
             Ok(stream) => return Ok(stream),
+            Err(error) if error.kind() == io::ErrorKind::TimedOut && !is_only_hope => {
+                slow.get_or_insert(address);
+            }
             Err(error) => _ = failure.get_or_insert(error),
         }
     }
-    Err(failure.unwrap_or(io::ErrorKind::NotFound.into()))
+    match slow {
+        Some(address) => TcpStream::connect_timeout(address, PATIENCE),
+        None => Err(failure.unwrap_or(io::ErrorKind::NotFound.into())),
+    }
 }

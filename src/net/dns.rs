@@ -75,6 +75,6 @@ impl Gateway {
                 *reply.rcode_mut() = RCODE::NameError;
             }
         }
-        reply.build_bytes_vec().ok()
+        reply.build_bytes_vec_compressed().ok()
     }
 }

@@ -3,8 +3,11 @@
 
 mod dial;
 pub mod dns;
+mod links;
 mod proxy;
 mod relay;
+#[cfg(target_os = "linux")]
+mod splice;
 mod tls;
 mod upstream;
 
@@ -12,19 +15,19 @@ use crate::journal::{Journal, lock};
 use crate::policy::{Operation, Policy, Verdict};
 use crate::profile::{Host, Limit};
 use crate::report::{Connection, Denial};
+use links::{Links, MAX_OPEN};
 use relay::Link;
-use std::collections::{BTreeMap, HashMap};
+use rustix::io::Errno;
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-/// Each takes two threads and two descriptors.
-const MAX_OPEN: usize = 2048;
 const MAX_LISTED: usize = 1000;
-/// How long data that a command sent just before it ended may sit still before it is dropped.
-const LINGER: Duration = Duration::from_secs(2);
+/// What a run that is out of time is still given to deliver its last data.
+const LAST_WAIT: Duration = Duration::from_secs(1);
 
 /// Asked about a host and port that the ceiling allows and the policy does not.
 pub type Approver = Arc<dyn Fn(&str) -> bool + Send + Sync>;
@@ -45,12 +48,15 @@ enum Refusal {
     Failed(io::Error),
 }
 
-#[derive(Default)]
-struct Links {
-    open: HashMap<u64, Arc<Link>>,
-    next: u64,
-    totals: BTreeMap<String, Connection>,
-    is_closed: bool,
+impl Refusal {
+    /// What the command's `connect` fails with.
+    fn errno(&self) -> Errno {
+        match self {
+            Self::Denied(_) => Errno::NETUNREACH,
+            Self::Failed(error) if error.kind() == io::ErrorKind::TimedOut => Errno::TIMEDOUT,
+            Self::Failed(error) => Errno::from_io_error(error).unwrap_or(Errno::HOSTUNREACH),
+        }
+    }
 }
 
 pub struct Gateway {
@@ -60,7 +66,8 @@ pub struct Gateway {
     /// Held while asking, so that one question is open at a time and none is asked twice.
     answers: Mutex<HashMap<String, bool>>,
     pub names: dns::Names,
-    links: Mutex<Links>,
+    links: Links,
+    began: Instant,
     made: AtomicU64,
     was_capped: AtomicBool,
 }
@@ -72,7 +79,8 @@ impl Gateway {
         approver: Option<Approver>,
     ) -> Arc<Self> {
         let (answers, names, links, made, was_capped) = Default::default();
-        Arc::new(Self { policy, journal, approver, answers, names, links, made, was_capped })
+        let began = Instant::now();
+        Arc::new(Self { policy, journal, approver, answers, names, links, began, made, was_capped })
     }
 
     fn deny(&self, verdict: Verdict) {
@@ -125,13 +133,13 @@ impl Gateway {
         let verdict = self.policy.judge_connection(host, port);
         let opened = if !verdict.allowed && !self.is_approved(host, port, &verdict.target) {
             Err(Refusal::Denied(verdict))
-        } else if let Some(capped) =
-            self.over_the_cap(self.made.fetch_add(1, Relaxed), verdict.target)
-        {
-            Err(Refusal::Denied(capped))
         } else {
-            dial::dial(&self.policy, host, port)
-                .inspect_err(|_| _ = self.made.fetch_sub(1, Relaxed))
+            // Counted first, so that connections made at the same time cannot pass the limit.
+            match self.over_the_cap(self.made.fetch_add(1, Relaxed), verdict.target) {
+                Some(capped) => Err(Refusal::Denied(capped)),
+                None => dial::dial(&self.policy, host, port),
+            }
+            .inspect_err(|_| _ = self.made.fetch_sub(1, Relaxed))
         };
         opened.inspect_err(|refusal| match refusal {
             Refusal::Denied(verdict) => self.deny(verdict.clone()),
@@ -143,35 +151,40 @@ impl Gateway {
 
     /// Takes over `inside`, the supervisor's end of a connection with the command.
     pub fn carry(self: &Arc<Self>, inside: TcpStream, route: Route) {
+        self.carry_and_tell(inside, route, drop);
+    }
+
+    /// Also calls `tell` once the destination has been reached, or cannot be. If there is no room
+    /// for the connection, `tell` is only dropped.
+    pub fn carry_and_tell(
+        self: &Arc<Self>,
+        inside: TcpStream,
+        route: Route,
+        tell: impl FnOnce(Result<(), Errno>) + Send + 'static,
+    ) {
         let link = Arc::new(Link::new(inside));
-        let mut links = lock(&self.links);
-        if links.is_closed || links.open.len() >= MAX_OPEN {
+        let Some(id) = self.links.admit(&link) else {
             self.journal.note(format!("connections past {MAX_OPEN} at once were refused"));
             return link.abort();
-        }
-        if links.next == 0 {
-            relay::make_room_for_descriptors();
-        }
-        let id = links.next;
-        links.next += 1;
-        links.open.insert(id, link.clone());
-        drop(links);
-        let gateway = self.clone();
+        };
+        let (gateway, served) = (self.clone(), link.clone());
         let serve = move || {
-            if gateway.serve(&link, route).is_none() {
-                link.abort();
+            if gateway.serve(&served, route, tell).is_none() {
+                served.abort();
             }
-            lock(&gateway.links).retire(id);
+            gateway.links.retire(id);
         };
         if relay::thread().spawn(serve).is_err() {
-            lock(&self.links).retire(id);
+            link.abort();
+            self.links.retire(id);
         }
     }
 
-    fn serve(&self, link: &Link, route: Route) -> Option<()> {
+    fn serve(&self, link: &Link, route: Route, tell: impl FnOnce(Result<(), Errno>)) -> Option<()> {
         let (host, port, request) = match route {
             Route::Published(port, outside) => {
-                link.connect(format!("published:{port}"), Arc::into_inner(outside)?);
+                link.begin(format!("published:{port}"), &[]);
+                link.connect(Arc::into_inner(outside)?);
                 return link.relay(|| Some(Vec::new()));
             }
             Route::To(host, port) => (host, port, None),
@@ -180,15 +193,17 @@ impl Gateway {
                 (request.host.clone(), request.port, Some(request))
             }
         };
-        let opened = self.open(&host, port);
-        if let Some(request) = &request {
-            (&link.inside).write_all(request.response(opened.as_ref().err()).as_bytes()).ok()?;
-            if opened.is_err() {
-                return Some(());
-            }
-        }
         let target = format!("{host}:{port}");
-        link.connect(target.clone(), opened.ok()?);
+        link.begin(target.clone(), request.as_ref().map_or(&[], |request| &request.payload));
+        let opened = self.open(&host, port).map(|outside| link.connect(outside));
+        tell(opened.as_ref().copied().map_err(Refusal::errno));
+        if let Some(request) = &request {
+            // A client that has already gone still has its request delivered.
+            let _ = (&link.inside).write_all(request.response(opened.as_ref().err()).as_bytes());
+        }
+        if opened.is_err() {
+            return request.map(|_| link.stop_sending());
+        }
         link.relay(|| {
             let mut first = request.map(|request| request.payload).unwrap_or_default();
             let Host::Name(name) = &host else { return Some(first) };
@@ -204,43 +219,15 @@ impl Gateway {
 
     /// The connections that have ended since this was last asked.
     pub fn take_totals(&self) -> Vec<Connection> {
-        std::mem::take(&mut lock(&self.links).totals).into_values().collect()
+        self.links.take_totals()
     }
 
     /// Delivers what the command sent before it ended, and closes every connection.
     pub fn close(&self) {
-        let open: Vec<_> = {
-            let mut links = lock(&self.links);
-            links.is_closed = true;
-            links.open.iter().map(|(id, link)| (*id, link.clone())).collect()
-        };
-        let (mut sent, mut since) = (0, Instant::now());
-        while open.iter().any(|(_, link)| link.has_undelivered_data()) && since.elapsed() < LINGER {
-            std::thread::sleep(Duration::from_micros(200));
-            let now: u64 = open.iter().map(|(_, link)| link.sent.load(Relaxed)).sum();
-            if std::mem::replace(&mut sent, now) != now {
-                since = Instant::now();
-            }
+        let timeout = self.policy.limit(Limit::Timeout).map(Duration::from_millis);
+        let deadline = timeout.map(|it| (self.began + it).max(Instant::now() + LAST_WAIT));
+        for target in self.links.close(deadline) {
+            self.journal.warn(format!("some of the data sent to {target} was not delivered"));
         }
-        for (id, link) in open {
-            link.shut_down();
-            lock(&self.links).retire(id);
-        }
-    }
-}
-
-impl Links {
-    fn retire(&mut self, id: u64) {
-        let Some(link) = self.open.remove(&id) else { return };
-        let Some(target) = link.target() else { return };
-        let is_listed = self.totals.len() < MAX_LISTED || self.totals.contains_key(target);
-        let target = if is_listed { target } else { "others" };
-        let total = self
-            .totals
-            .entry(target.into())
-            .or_insert_with(|| Connection { target: target.into(), ..Connection::default() });
-        total.count += 1;
-        total.bytes_sent += link.sent.load(Relaxed);
-        total.bytes_received += link.received.load(Relaxed);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-const BUFFER: usize = 16 << 10;
+const BUFFER: usize = 32 << 10;
 
 pub fn thread() -> std::thread::Builder {
     std::thread::Builder::new().stack_size(256 << 10)
@@ -24,8 +24,9 @@ pub fn make_room_for_descriptors() {
 
 pub struct Link {
     pub inside: TcpStream,
-    /// What it is connected to, once it is.
-    outside: OnceLock<(String, TcpStream)>,
+    /// Its destination, and whether data for that came with the request.
+    target: OnceLock<(String, bool)>,
+    outside: OnceLock<TcpStream>,
     pub sent: AtomicU64,
     pub received: AtomicU64,
     is_done_sending: AtomicBool,
@@ -33,26 +34,35 @@ pub struct Link {
 
 impl Link {
     pub fn new(inside: TcpStream) -> Self {
-        let (outside, sent, received, is_done_sending) = Default::default();
-        Self { inside, outside, sent, received, is_done_sending }
+        let (target, outside, sent, received, is_done_sending) = Default::default();
+        Self { inside, target, outside, sent, received, is_done_sending }
     }
 
-    pub fn connect(&self, target: String, outside: TcpStream) {
-        let _ = self.outside.set((target, outside));
+    /// Says where the connection is to go, and what has already been read for it.
+    pub fn begin(&self, target: String, held: &[u8]) {
+        let _ = self.target.set((target, !held.is_empty()));
+    }
+
+    pub fn connect(&self, outside: TcpStream) {
+        let _ = self.outside.set(outside);
     }
 
     pub fn target(&self) -> Option<&str> {
-        self.outside.get().map(|(target, _)| &**target)
+        self.target.get().map(|(target, _)| &**target)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.outside.get().is_some()
     }
 
     fn ends(&self) -> impl Iterator<Item = &TcpStream> {
-        [&self.inside].into_iter().chain(self.outside.get().map(|(_, outside)| outside))
+        [&self.inside].into_iter().chain(self.outside.get())
     }
 
     /// Relays until both sides are done. `opening` gives the first bytes to send, or refuses; the
     /// other direction does not wait for it, so a server can speak first.
     pub fn relay(&self, opening: impl FnOnce() -> Option<Vec<u8>>) -> Option<()> {
-        let (_, outside) = self.outside.get()?;
+        let outside = self.outside.get()?;
         self.ends().try_for_each(|end| end.set_nodelay(true)).ok()?;
         std::thread::scope(|scope| {
             let receive = || self.pump(outside, &self.inside, &self.received);
@@ -64,7 +74,7 @@ impl Link {
                 }
                 None => self.abort(),
             }
-            self.is_done_sending.store(true, Relaxed);
+            self.stop_sending();
             Some(())
         })
     }
@@ -78,9 +88,26 @@ impl Link {
         }
     }
 
+    pub fn stop_sending(&self) {
+        self.is_done_sending.store(true, Relaxed);
+    }
+
+    /// Asked once the command has ended. A destination that is still being dialled is waited for
+    /// only if there is something to tell it.
     pub fn has_undelivered_data(&self) -> bool {
-        let is_waiting = || rustix::io::ioctl_fionread(&self.inside).is_ok_and(|bytes| bytes > 0);
-        !self.is_done_sending.load(Relaxed) && (self.outside.get().is_some() || is_waiting())
+        let is_queued = rustix::io::ioctl_fionread(&self.inside).is_ok_and(|bytes| bytes > 0);
+        let may_be_held = self.target.get().is_none_or(|&(_, is_held)| is_held);
+        (is_queued || may_be_held || self.is_connected()) && !self.is_done_sending.load(Relaxed)
+    }
+
+    /// Changes whenever the destination takes more data.
+    pub fn progress(&self) -> [u64; 2] {
+        // One write to a slow server can take minutes, while the kernel's queue shows each step.
+        #[cfg(target_os = "linux")]
+        let queued = self.outside.get().and_then(|it| crate::sys::sockets::unsent(it).ok());
+        #[cfg(not(target_os = "linux"))]
+        let queued = None;
+        [self.sent.load(Relaxed), queued.unwrap_or(0)]
     }
 
     pub fn shut_down(&self) {
@@ -89,7 +116,7 @@ impl Link {
 
     /// Resets the connection, so that neither side takes the failure for a clean end.
     pub fn abort(&self) {
-        self.is_done_sending.store(true, Relaxed);
+        self.stop_sending();
         for end in self.ends() {
             #[cfg(target_os = "linux")]
             let _ = rustix::net::connect_unspec(end);
@@ -99,7 +126,7 @@ impl Link {
     }
 }
 
-enum Broken {
+pub enum Broken {
     Reading,
     Writing,
 }
@@ -115,36 +142,12 @@ fn copy(from: &TcpStream, mut to: &TcpStream, count: &AtomicU64) -> Result<(), B
         }
         count.fetch_add(length as u64, Relaxed);
         to.write_all(&buffer).map_err(|_| Broken::Writing)?;
-        // A full buffer marks a bulk transfer, which is worth two more descriptors.
+        // A full buffer marks a bulk transfer.
         #[cfg(target_os = "linux")]
         if length == BUFFER
-            && let Ok(pipe) = io::pipe()
+            && let Some(pipe) = super::splice::Pipe::take()
         {
-            return splice(from, to, count, pipe);
-        }
-    }
-}
-
-#[cfg(target_os = "linux")]
-fn splice(
-    from: &TcpStream,
-    to: &TcpStream,
-    count: &AtomicU64,
-    (output, input): (io::PipeReader, io::PipeWriter),
-) -> Result<(), Broken> {
-    use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
-    const CHUNK: usize = 1 << 20;
-    let _ = fcntl_setpipe_size(&input, CHUNK);
-    loop {
-        let fill = || splice(from, None, &input, None, CHUNK, SpliceFlags::MOVE);
-        let mut left = rustix::io::retry_on_intr(fill).map_err(|_| Broken::Reading)?;
-        if left == 0 {
-            return Ok(());
-        }
-        count.fetch_add(left as u64, Relaxed);
-        while left > 0 {
-            let drain = || splice(&output, None, to, None, left, SpliceFlags::MOVE);
-            left -= rustix::io::retry_on_intr(drain).map_err(|_| Broken::Writing)?;
+            pipe.move_bulk(from, to, count)?;
         }
     }
 }

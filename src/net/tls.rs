@@ -39,10 +39,8 @@ pub fn check_server_name(
             }
             Opening::Hello(names) => {
                 let differs = |name: &&String| name.parse() != Ok(Host::Name(allowed.into()));
-                return names
-                    .iter()
-                    .find(differs)
-                    .map_or(Ok(()), |name| Err(format!("the TLS server name is {name:.256?}")));
+                let other = names.iter().find(differs).map(|name| format!("{name:.256}"));
+                return other.map_or(Ok(()), |name| Err(format!("the TLS server name is {name:?}")));
             }
         }
     }

@@ -53,25 +53,21 @@ impl Network {
     /// Judges a destination as the command names it.
     pub fn judge(&self, host: &Host, port: u16) -> Verdict {
         let target = format!("{host}:{port}");
-        let is_loopback = host.is_loopback();
-        if let Some((_, origin)) =
-            self.host_ports.iter().find(|it| is_loopback && it.0.get() == port)
-        {
-            return Verdict::allowed(target, origin);
+        // `allow` does not apply here: the sandbox's loopback is its own, but for the host ports.
+        if host.is_loopback() {
+            return match self.host_ports.iter().find(|it| it.0.get() == port) {
+                Some((_, origin)) => Verdict::allowed(target, origin),
+                None => Verdict::denied(target, "default", Some(format!("--host-port {port}"))),
+            };
         }
         let private = match host {
-            Host::Address(address) if !is_loopback => {
-                Some(self.judge_address(&target, *address, false))
-            }
-            _ => None,
+            Host::Address(address) => Some(self.judge_address(&target, *address, false)),
+            Host::Name(_) => None,
         };
         let private = private.filter(|verdict| !verdict.allowed);
         match (self.allow.iter().find(|(rule, _)| rule.allows(host, port)), private) {
             (Some((_, origin)), None) => Verdict::allowed(target, origin),
             (Some(_), Some(private)) => private,
-            (None, _) if is_loopback => {
-                Verdict::denied(target, "default", Some(format!("--host-port {port}")))
-            }
             (None, private) => {
                 let also = private.and_then(|it| it.hint).map(|hint| format!(" {hint}"));
                 let hint = format!("--allow-host {}{}", quoted(&target), also.unwrap_or_default());
@@ -83,7 +79,10 @@ impl Network {
     /// Judges an address that an allowed `target` turned out to have.
     pub fn judge_address(&self, target: &str, address: IpAddr, is_the_hosts_own: bool) -> Verdict {
         let address = address.to_canonical();
-        let class = non_public(address).or(is_the_hosts_own.then_some("this host's own"));
+        let class = match non_public(address) {
+            None | Some("private" | "reserved") if is_the_hosts_own => Some("this host's own"),
+            class => class,
+        };
         match (class, self.private.iter().find(|(range, _)| range.0.contains(&address))) {
             (None, _) => Verdict::allowed(target.into(), "a public address"),
             (_, Some((_, origin))) => Verdict::allowed(target.into(), origin),

@@ -89,6 +89,8 @@ impl Services {
                         .carry(inside, crate::net::Route::Published(port, Arc::new(outside)));
                 }
             };
+            // The usual queue of 128 would make a burst of clients wait a second to try again.
+            rustix::net::listen(&listener, libc::SOMAXCONN)?;
             services.waiting.push((listener.into(), accepting(forward)));
         }
         Ok(services)

@@ -4,7 +4,7 @@ use super::{check, own};
 use rustix::io::Result;
 use std::ffi::CStr;
 use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const SIOCGSKNS: libc::Ioctl = 0x894c;
 
@@ -60,4 +60,12 @@ pub fn tie_to_loopback(socket: BorrowedFd) -> Result<()> {
         )
     })
     .map(drop)
+}
+
+/// How many bytes `socket` has been given that its peer has not yet acknowledged.
+pub fn unsent(socket: impl AsFd) -> Result<u64> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one int.
+    check(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) })?;
+    Ok(bytes as u64)
 }
