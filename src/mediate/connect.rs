@@ -140,7 +140,8 @@ impl Mediator {
         }
         // Without a network namespace, the filter lets no other kind be made.
         if !self.traps.ip
-            && sockopt::socket_type(socket.insert(self.socket_of(caller, None)?))? != SocketType::STREAM
+            && sockopt::socket_type(socket.insert(self.socket_of(caller, None)?))?
+                != SocketType::STREAM
         {
             if is_local {
                 return Ok(None);
@@ -203,9 +204,8 @@ impl Mediator {
             // On loopback it has nearly always finished. A caller that had to ask again would, where
             // its socket cannot be borrowed, be starting over.
             let result = match connect() {
-                Err(Errno::INPROGRESS) => {
-                    connect().map_err(|it| if it == Errno::ALREADY { Errno::INPROGRESS } else { it })
-                }
+                Err(Errno::INPROGRESS) => connect()
+                    .map_err(|it| if it == Errno::ALREADY { Errno::INPROGRESS } else { it }),
                 result => result,
             };
             drop((socket, file));

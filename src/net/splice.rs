@@ -20,13 +20,19 @@ pub struct Pipe(PipeReader, PipeWriter);
 impl Pipe {
     pub fn take() -> Option<Self> {
         PIPES.fetch_update(Relaxed, Relaxed, |it| (it < MAX_PIPES).then_some(it + 1)).ok()?;
-        let (output, input) = std::io::pipe().inspect_err(|_| _ = PIPES.fetch_sub(1, Relaxed)).ok()?;
+        let (output, input) =
+            std::io::pipe().inspect_err(|_| _ = PIPES.fetch_sub(1, Relaxed)).ok()?;
         // A pipe that could not be grown is slower than copying.
         Some(Self(output, input)).filter(|pipe| fcntl_setpipe_size(&pipe.1, SIZE).is_ok())
     }
 
     /// Returns when `from` has ended or slowed to a trickle.
-    pub fn move_bulk(self, from: &TcpStream, to: &TcpStream, count: &AtomicU64) -> Result<(), Broken> {
+    pub fn move_bulk(
+        self,
+        from: &TcpStream,
+        to: &TcpStream,
+        count: &AtomicU64,
+    ) -> Result<(), Broken> {
         loop {
             let fill = || splice(from, None, &self.1, None, SIZE, SpliceFlags::MOVE);
             let length = retry_on_intr(fill).map_err(|_| Broken::Reading)?;

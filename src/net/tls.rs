@@ -40,7 +40,8 @@ pub fn check_server_name(
             Opening::Hello(names) => {
                 let differs = |name: &&String| name.parse() != Ok(Host::Name(allowed.into()));
                 let other = names.iter().find(differs).map(|name| format!("{name:.256}"));
-                return other.map_or(Ok(()), |name| Err(format!("the TLS server name is {name:?}")));
+                return other
+                    .map_or(Ok(()), |name| Err(format!("the TLS server name is {name:?}")));
             }
         }
     }

@@ -3,30 +3,18 @@
 use crate::common::{Host, Ran, TIERS};
 use crate::lab;
 use crate::lab::*;
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
 use std::sync::atomic::Ordering::SeqCst;
 
 /// Runs `code`, and requires that the gateway still works and stayed under `most_mb` of memory.
 #[track_caller]
 fn survives((host, connect): Way, most_mb: u64, code: &str) -> Ran {
-    let last = "print('then', attempt(connect, 'www.example.com:80'), flush=True); os.read(0, 1)";
     let room = "import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (4096, 4096))";
+    let last = format!("assert attempt(connect, 'www.example.com:80') == '{SERVER}'; pause()");
     let (world, code) = (world(host), program(connect, &format!("{room}\n{code}\n{last}")));
-    let (mut command, report) =
-        world.command(&flags("--allow-host *.example.com"), &["python3", "-c", &code]);
-    let errors = std::fs::File::create(world.root.join("stderr")).unwrap();
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors).spawn().unwrap();
-    let (mut output, mut stdout) = (BufReader::new(child.stdout.take().unwrap()), String::new());
-    while !stdout.contains("then") && output.read_line(&mut stdout).unwrap() > 0 {}
-    let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
-    let (code, stderr) = (child.wait().unwrap().code(), world.read(world.root.join("stderr")));
-    let (before, after) = stdout.split_once("then ").unwrap_or_else(|| panic!("{stdout}{stderr}"));
-    assert_eq!(after.trim(), SERVER);
-    let peak = status.lines().find_map(|it| it.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    let peak_mb = peak.unwrap().trim().parse::<u64>().unwrap() >> 10;
+    let paused = Paused::start(&world, "--allow-host *.example.com", &code);
+    let (peak_mb, ran) = (paused.supervisor("VmHWM:") >> 10, paused.finish());
     assert!(peak_mb < most_mb, "the supervisor took {peak_mb} MB");
-    Ran { code, stdout: before.into(), stderr, report: 0.into() }.with_report(&report)
+    ran
 }
 
 #[test]
@@ -148,4 +136,26 @@ for stream in streams[:2048]:
     stream.shutdown(socket.SHUT_WR)
     rest(stream)";
     assert_eq!(survives(DIRECT, 150, code).ok(), "52");
+}
+
+#[test]
+fn bad_arguments_to_connect_get_the_kernels_errors() {
+    let lab = lab!();
+    serve(lab.listen(80), greet);
+    let code = r#"
+import ctypes, struct
+libc, stream = ctypes.CDLL(None, use_errno=True), socket.socket()
+good = struct.pack('=H', socket.AF_INET) + b'\0\x50' + socket.inet_aton('198.51.100.10') + bytes(8)
+for fd, address, length in [(-1, good, 16), (999, good, 16), (stream.fileno(), None, 16),
+                            (stream.fileno(), good, 3), (stream.fileno(), good, 1 << 20)]:
+    print(libc.connect(fd, address, length) and errno.errorcode[ctypes.get_errno()], end=' ')
+print(libc.connect(stream.fileno(), good, 16), line(stream))"#;
+    let expected = format!("EBADF EBADF EFAULT EINVAL EINVAL 0 {SERVER}");
+    assert_eq!(unconfined(code), expected);
+    for host in HOSTS {
+        assert_eq!(
+            python((host, "direct"), &format!("--allow-host {SERVER}"), code).ok(),
+            expected
+        );
+    }
 }

@@ -48,6 +48,12 @@ def rest(stream: socket.socket) -> bytes:
     return stream.makefile("rb").read()
 
 
+def pause() -> None:
+    """Tells the test that this point has been reached, and waits for it."""
+    print(end="\0", flush=True)
+    os.read(0, 1)
+
+
 def outcome(action: Callable[[], object]) -> object:
     """What `action` returns, or the name of its error."""
     try:

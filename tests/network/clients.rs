@@ -43,7 +43,8 @@ fn curl() {
         world.host = host;
         let script = "curl -sS http://www.example.com/page http://other.example.com/page";
         let ran = world.sh(&flags("--allow-host www.example.com"), script);
-        let second = if host == Host::Native { "" } else { "stockade denied other.example.com:80\n" };
+        let second =
+            if host == Host::Native { "" } else { "stockade denied other.example.com:80\n" };
         assert_eq!(ran.stdout, format!("hello\n{second}"), "{ran:#?}");
     }
 }

@@ -72,7 +72,8 @@ fn a_name_is_reached_at_whichever_of_its_addresses_answers() {
     lab.name("six.example.com", &["2001:db8::10"]);
     lab.name("both.example.com", &["2001:db8::10 198.51.100.11 198.51.100.10"]);
     for way in WAYS {
-        let ran = reach(way, "--allow-host *.example.com", "six.example.com:80 both.example.com:443");
+        let ran =
+            reach(way, "--allow-host *.example.com", "six.example.com:80 both.example.com:443");
         assert_eq!(ran.ok(), format!("2001:db8::10 {SERVER}"));
     }
 }
@@ -118,15 +119,21 @@ fn a_denial_is_told_once_and_its_hint_works() {
     [80, 7000].into_iter().for_each(|port| _ = serve(lab.listen(port), greet));
     let policy = "--allow-host example.com";
     for way in [DIRECT, (Host::Docker, "proxied")] {
-        for target in ["example.org:80", "example.com:7000", "10.9.0.10:80", "[2001:db8::10]:7000"] {
+        for target in ["example.org:80", "example.com:7000", "10.9.0.10:80", "[2001:db8::10]:7000"]
+        {
             let ran = reach(way, policy, &[target; 3].join(" "));
-            let [denied] = &ran.report["denials"].as_array().unwrap()[..] else { panic!("{ran:#?}") };
+            let [denied] = &ran.report["denials"].as_array().unwrap()[..] else {
+                panic!("{ran:#?}")
+            };
             assert_eq!(denied["operation"], "connect");
             let hint = denied["hint"].as_str().unwrap();
             assert!(ran.stderr.lines().count() == 1 && ran.stderr.contains(hint), "{ran:#?}");
             let hint = shlex::split(hint).unwrap().join(" ");
             let ran = reach(way, &format!("{policy} {hint}"), target);
-            assert!(ran.ok().parse::<std::net::IpAddr>().is_ok() && ran.stderr.is_empty(), "{ran:#?}");
+            assert!(
+                ran.ok().parse::<std::net::IpAddr>().is_ok() && ran.stderr.is_empty(),
+                "{ran:#?}"
+            );
         }
     }
 }
@@ -161,11 +168,28 @@ fn the_limit_caps_the_connections_that_are_made() {
         world.file("cap.toml", "[limits]\nconnections = 2");
         let targets = "example.com:443 example.com:80 example.com:80 example.com:80";
         let code = program(way.1, &format!("{}; exit(1)", greetings(targets)));
-        let ran = world.run(&flags("--allow-host example.com -p ./cap.toml"), &["python3", "-c", &code]);
+        let ran =
+            world.run(&flags("--allow-host example.com -p ./cap.toml"), &["python3", "-c", &code]);
         // The first finds nobody listening, and does not count.
         let (closed, capped) = (either(way, "ECONNREFUSED", "502"), refusal(way));
         assert_eq!(ran.stdout, format!("{closed} {SERVER} {SERVER} {capped}\n"));
         assert_eq!((&ran.report["limit"], accepted.swap(0, SeqCst)), (&json!("connections"), 2));
         assert!(denial(&ran, "example.com:80", "rule").contains("cap.toml"));
     }
+}
+
+#[test]
+fn the_gateway_starts_no_thread_until_it_is_used() {
+    let lab = lab!();
+    serve(lab.listen(80), greet);
+    let threads = |policy, code: &str| {
+        let world = world(Host::Native);
+        let paused = Paused::start(&world, policy, &program("direct", &format!("{code}\npause()")));
+        let threads = paused.supervisor("Threads:");
+        paused.finish().ok();
+        threads
+    };
+    let plain = threads("", "");
+    assert_eq!(threads("--allow-host example.com --publish 7000", ""), plain);
+    assert!(threads("--allow-host example.com", "stream = connect('example.com:80')") > plain);
 }

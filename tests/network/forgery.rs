@@ -10,7 +10,8 @@ use std::sync::atomic::Ordering::SeqCst;
 #[test]
 fn a_name_with_an_inner_address_is_refused_until_that_is_named() {
     let lab = lab!();
-    let accepted = [serve(lab.listen(80), greet), serve(TcpListener::bind("[::]:80").unwrap(), greet)];
+    let accepted =
+        [serve(lab.listen(80), greet), serve(TcpListener::bind("[::]:80").unwrap(), greet)];
     for (answer, address, class, reached) in [
         ("127.0.0.1", "127.0.0.1", "loopback", "127.0.0.1"),
         ("::1", "::1", "loopback", "::1"),
@@ -25,7 +26,8 @@ fn a_name_with_an_inner_address_is_refused_until_that_is_named() {
             let ran = reach(way, "--allow-host example.com", "example.com:80");
             assert_eq!(ran.ok(), refusal(way), "{answer}");
             assert_eq!(denial(&ran, "example.com:80", "rule"), format!("{address} is {class}"));
-            let policy = format!("--allow-host example.com {}", denial(&ran, "example.com:80", "hint"));
+            let policy =
+                format!("--allow-host example.com {}", denial(&ran, "example.com:80", "hint"));
             assert_eq!(reach(way, &policy, "example.com:80").ok(), reached);
             assert_eq!(accepted.iter().map(|it| it.swap(0, SeqCst)).sum::<usize>(), 1);
         }
@@ -70,7 +72,8 @@ fn a_redirect_is_judged_like_any_request() {
     });
     for (host, error) in TIERS.into_iter().zip(["curl: (7)", "403"]) {
         for inner in ["inner.example.com", "10.9.0.10"] {
-            let (world, script) = (world(host), format!("curl -fsSL http://www.example.com/{inner}"));
+            let (world, script) =
+                (world(host), format!("curl -fsSL http://www.example.com/{inner}"));
             let policy = "--allow-host *.example.com --allow-host 10.9.0.10";
             let ran = world.sh(&flags(policy), &script);
             ran.failed_with(error);

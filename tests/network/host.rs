@@ -3,11 +3,10 @@
 use crate::common::{Host, Ran, TIERS, text};
 use crate::lab;
 use crate::lab::*;
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
-use std::process::Stdio;
 use std::sync::atomic::Ordering::SeqCst;
 
 #[test]
@@ -17,10 +16,12 @@ fn a_host_port_opens_that_port_alone() {
     serve(TcpListener::bind("[::1]:7001").unwrap(), greet);
     let other = serve(TcpListener::bind("[::]:7002").unwrap(), greet);
     for way in HOSTS.map(|host| (host, "direct")).into_iter().chain([(Host::Docker, "proxied")]) {
-        let (policy, no) = ("--host-port 7000 --host-port 7001", either(way, "ECONNREFUSED", "403"));
+        let (policy, no) =
+            ("--host-port 7000 --host-port 7001", either(way, "ECONNREFUSED", "403"));
         let ran = reach(way, policy, "127.0.0.1:7000 localhost:7000 [::1]:7000 127.0.0.1:7001");
         assert_eq!(ran.ok(), "127.0.0.1 127.0.0.1 127.0.0.1 ::1", "{way:?}");
-        let targets = "127.0.0.1:7002 127.0.0.9:7002 0.0.0.0:7002 [::]:7002 [::ffff:127.0.0.1]:7002";
+        let targets =
+            "127.0.0.1:7002 127.0.0.9:7002 0.0.0.0:7002 [::]:7002 [::ffff:127.0.0.1]:7002";
         assert_eq!(reach(way, policy, targets).ok(), [no; 5].join(" "), "{way:?}");
         assert_eq!(reach(way, policy, &format!("{OWN}:7002")).ok(), refusal(way));
     }
@@ -71,7 +72,7 @@ fn a_published_port_is_on_the_hosts_loopback_and_nowhere_else() {
     let lab = lab!();
     let code = "
 server = socket.create_server(('0.0.0.0', 7000))
-print(flush=True)
+pause()
 stream = server.accept()[0]
 stream.sendall(rest(stream) * 1000000)";
     let code = program("direct", code);
@@ -80,16 +81,18 @@ stream.sendall(rest(stream) * 1000000)";
     drop(control);
     for host in HOSTS {
         let world = world(host);
-        let (mut command, _) = world.command(&["--publish", "7000"], &["python3", "-c", &code]);
-        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
-        assert_eq!(BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap(), 1);
-        for refused in [lab.far(|| TcpStream::connect((OWN, 7000))), TcpStream::connect((OWN, 7000))] {
+        let mut paused = Paused::start(&world, "--publish 7000", &code);
+        paused.resume();
+        for refused in
+            [lab.far(|| TcpStream::connect((OWN, 7000))), TcpStream::connect((OWN, 7000))]
+        {
             assert_eq!(refused.unwrap_err().kind(), ErrorKind::ConnectionRefused, "{host:?}");
         }
         let (mut stream, mut reply) = (TcpStream::connect("127.0.0.1:7000").unwrap(), Vec::new());
         stream.write_all(b"ping").and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
         stream.read_to_end(&mut reply).unwrap();
-        assert!(reply == b"ping".repeat(1_000_000) && child.wait().unwrap().success());
+        assert!(reply == b"ping".repeat(1_000_000));
+        paused.finish().ok();
         assert!(TcpStream::connect("127.0.0.1:7000").is_err());
     }
 }
@@ -98,14 +101,11 @@ stream.sendall(rest(stream) * 1000000)";
 fn a_port_is_closed_to_the_host_unless_published_and_must_be_free() {
     let _lab = lab!();
     let world = world(Host::Native);
-    let code = program("direct", "server = socket.create_server(('', 7000)); print(flush=True); os.read(0, 1)");
-    for (policy, is_open) in [(&[][..], false), (&["--publish", "7000"], true)] {
-        let (mut command, _) = world.command(policy, &["python3", "-c", &code]);
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-        let error = TcpStream::connect("127.0.0.1:7000").err().map(|it| it.kind());
-        assert_eq!(error, (!is_open).then_some(ErrorKind::ConnectionRefused));
-        assert!(child.wait().unwrap().success());
+    let code = program("direct", "server = socket.create_server(('', 7000)); pause()");
+    for (policy, expected) in [("", Some(ErrorKind::ConnectionRefused)), ("--publish 7000", None)] {
+        let paused = Paused::start(&world, policy, &code);
+        assert_eq!(TcpStream::connect("127.0.0.1:7000").err().map(|it| it.kind()), expected);
+        paused.finish().ok();
     }
     let _taken = TcpListener::bind("127.0.0.1:7000").unwrap();
     world.run(&["--publish", "7000"], &["true"]).refused(125, "in use");
@@ -116,7 +116,8 @@ fn the_hosts_network_lifts_no_other_guarantee() {
     let lab = lab!();
     serve(lab.listen(7000), greet);
     serve(TcpListener::bind("127.0.0.1:7000").unwrap(), greet);
-    let _decoy = UnixListener::bind_addr(&SocketAddr::from_abstract_name("decoy").unwrap()).unwrap();
+    let _decoy =
+        UnixListener::bind_addr(&SocketAddr::from_abstract_name("decoy").unwrap()).unwrap();
     assert!(std::path::Path::new("/etc/resolv.conf").is_symlink());
     for (host, hidden) in HOSTS.into_iter().zip(["ENOENT", "EACCES", "EACCES"]) {
         let world = world(host);

@@ -10,11 +10,11 @@ use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE};
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -184,7 +184,7 @@ fn configure(device: &str, addresses: &str) {
     [device, "lo"].into_iter().for_each(|device| ip(&format!("link set dev {device} up")));
 }
 
-/// Points the host's resolver at the lab's. Each file is a symlink, as systemd's resolv.conf is.
+/// Points the host's resolver at the lab's. resolv.conf is a symlink, as it is under systemd.
 fn mount_etc() -> tempfile::TempDir {
     let etc = tempfile::tempdir().unwrap();
     for (name, contents) in [
@@ -194,11 +194,12 @@ fn mount_etc() -> tempfile::TempDir {
     ] {
         let (file, link) = (etc.path().join(name), etc.path().join(format!("link-{name}")));
         common::write(&file, contents);
-        std::os::unix::fs::symlink(file, &link).unwrap();
+        std::os::unix::fs::symlink(&file, &link).unwrap();
+        let source = if name == "resolv.conf" { link } else { file };
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
-        let link = mount::open_tree(CWD, link, flags).unwrap();
+        let source = mount::open_tree(CWD, source, flags).unwrap();
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
-        mount::move_mount(link, "", CWD, format!("/etc/{name}"), flags).unwrap();
+        mount::move_mount(source, "", CWD, format!("/etc/{name}"), flags).unwrap();
     }
     // It would look names up from outside.
     if Path::new("/var/run/nscd").exists() {
@@ -277,6 +278,42 @@ pub fn program(connect: &str, code: &str) -> String {
 
 pub fn python((host, connect): Way, policy: &str, code: &str) -> Ran {
     world(host).run(&flags(policy), &["python3", "-c", &program(connect, code)])
+}
+
+/// A run whose Python program has called `pause()`.
+pub struct Paused {
+    child: Child,
+    printed: String,
+    files: [PathBuf; 2],
+}
+
+impl Paused {
+    pub fn start(world: &World, policy: &str, program: &str) -> Self {
+        let (mut command, report) = world.command(&flags(policy), &["python3", "-c", program]);
+        let errors = report.with_extension("stderr");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&errors).unwrap());
+        let (mut child, mut printed) = (command.spawn().unwrap(), Vec::new());
+        BufReader::new(child.stdout.as_mut().unwrap()).read_until(0, &mut printed).unwrap();
+        assert_eq!(printed.pop(), Some(0), "{}", world.read(&errors));
+        Self { child, printed: String::from_utf8(printed).unwrap(), files: [errors, report] }
+    }
+
+    /// A number from the supervisor's `/proc/PID/status`.
+    pub fn supervisor(&self, key: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_whitespace().skip_while(|it| *it != key).nth(1).unwrap().parse().unwrap()
+    }
+
+    pub fn resume(&mut self) {
+        self.child.stdin = None;
+    }
+
+    /// Its `stdout` is what it printed before the pause.
+    pub fn finish(self) -> Ran {
+        let ([errors, report], output) = (self.files, self.child.wait_with_output().unwrap());
+        let stderr = std::fs::read_to_string(errors).unwrap();
+        Ran { stdout: self.printed, stderr, ..output.into() }.with_report(&report)
+    }
 }
 
 /// Code that prints, for each target, the server's greeting or the error.

@@ -1,6 +1,6 @@
 //! A relayed connection behaves as a direct one does.
 
-use crate::common::{Host, Ran};
+use crate::common::Host;
 use crate::lab;
 use crate::lab::*;
 use std::io::{Read, Write};
@@ -57,13 +57,15 @@ fn what_is_sent_just_before_exit_arrives_whole() {
     });
     for way in WAYS.into_iter().chain([(Host::Native, "nonblocking")]) {
         for size in [1, 8 << 20] {
-            let code = format!("s = connect('example.com:80'); s.sendall(b'x' * {size}); os._exit(0)");
+            let code =
+                format!("s = connect('example.com:80'); s.sendall(b'x' * {size}); os._exit(0)");
             let ran = python(way, POLICY, &code);
             assert_eq!((ran.ok(), &ran.report["connections"][0]["bytes_sent"]), ("", &size.into()));
             assert_eq!(told.recv().unwrap().map(|text| text.len()), Some(size), "{way:?}");
         }
     }
-    let code = "s = proxy(); s.sendall(b'PUT http://example.com/ HTTP/1.0\\r\\n\\r\\nbody'); os._exit(0)";
+    let code =
+        "s = proxy(); s.sendall(b'PUT http://example.com/ HTTP/1.0\\r\\n\\r\\nbody'); os._exit(0)";
     for _ in 0..5 {
         python(DIRECT, POLICY, code).ok();
         let request = told.recv_timeout(Duration::from_secs(60)).unwrap().unwrap();
@@ -94,7 +96,8 @@ fn a_reset_is_not_taken_for_a_clean_end() {
         stream.write_all(b"partial\n")?;
         Ok(rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?)
     });
-    let code = "s = connect('example.com:80'); s.send(b'x'); print(line(s), outcome(lambda: rest(s)))";
+    let code =
+        "s = connect('example.com:80'); s.send(b'x'); print(line(s), outcome(lambda: rest(s)))";
     assert_eq!(unconfined(code), "partial ECONNRESET");
     for way in WAYS {
         assert_eq!(python(way, POLICY, code).ok(), "partial ECONNRESET");
@@ -124,7 +127,7 @@ fn a_server_that_never_answers_holds_up_neither_an_event_loop_nor_the_end_of_the
 stream = nonblocking('example.com:80')
 stream.setblocking(False)
 print(outcome(lambda: stream.recv(1)), attempt(direct, 'example.com:443'))";
-    let ran: Ran = python(DIRECT, POLICY, code);
+    let ran = python(DIRECT, POLICY, code);
     assert_eq!((ran.ok(), &*ran.stderr), (&*format!("EAGAIN {SERVER}"), ""));
 }
 

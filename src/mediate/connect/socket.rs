@@ -37,7 +37,11 @@ fn is_forbidden(borrowed: &Result<OwnedFd>) -> bool {
 
 impl Mediator {
     /// `socket`, `bind` and `listen`.
-    pub(in crate::mediate) fn prepare_socket(&mut self, name: &str, caller: &Caller) -> Result<Answer> {
+    pub(in crate::mediate) fn prepare_socket(
+        &mut self,
+        name: &str,
+        caller: &Caller,
+    ) -> Result<Answer> {
         let [first, kind, ..] = caller.call.arguments;
         if name != "socket" {
             self.sockets.unused.take(caller);
@@ -82,7 +86,8 @@ impl Mediator {
             caller.proc(format_args!("fd/{fd}")),
             "system.sockprotoname",
             &mut protocol,
-        )?;
+        )
+        .map_err(|errno| if errno == Errno::NOENT { Errno::BADF } else { Errno::NOTSOCK })?;
         let (family, kind) = match &protocol[..length] {
             b"TCP\0" => (AddressFamily::INET, SocketType::STREAM),
             b"TCPv6\0" => (AddressFamily::INET6, SocketType::STREAM),
