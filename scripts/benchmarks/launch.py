@@ -1,0 +1,74 @@
+"""Cold launches of /bin/true under the default profile, in a git checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from timing import bubblewrap, checkout, interleave, row, spawning
+
+TRUE = "/bin/true"
+# Each as its own documentation starts a confined command, with update checks off.
+PEERS = {
+    "sandlock": ["sandlock", "run", "-r", "/usr", "-r", "/lib", "-r", "/lib64", "-r", "/bin", "--"],
+    "hakoniwa": ["hakoniwa", "run", "--unshare-all", "--"],
+    "nono": ["env", "NONO_NO_UPDATE_CHECK=1", "nono", "run", "--silent", "--allow-cwd", "--"],
+    "firejail": ["firejail", "--quiet", "--net=none"],
+    "sandbox-runtime": ["srt"],
+}
+
+
+def like_root(stockade: Path) -> list[str]:
+    """bubblewrap with the mounts that stockade's default profile makes."""
+    checked = subprocess.run([stockade, "check", "--json"], capture_output=True, check=True)
+    words = bubblewrap()
+    for rule in json.loads(checked.stdout)["rules"]:
+        path = rule["value"]
+        if rule["kind"] in ("read", "protect") and not path.startswith("/usr"):
+            words += ["--ro-bind", path, path]
+        elif rule["kind"] == "scratch" and path != "/tmp":
+            words += ["--tmpfs", path]
+    return words
+
+
+def megabytes(stockade: Path) -> float:
+    """The peak resident size of the supervisor, and what its init holds besides."""
+    argv: list[str | Path] = [stockade, "run", "sh", "-c", "echo; read -r line"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        assert run.stdout is not None
+        run.stdout.readline()
+        init = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()[0]
+        sizes = [
+            int(line.split()[1])
+            for pid, key in [(str(run.pid), "VmHWM:"), (init, "RssAnon:")]
+            for line in Path(f"/proc/{pid}/status").read_text().splitlines()
+            if line.startswith(key)
+        ]
+        run.communicate(b"\n")
+    return sum(sizes) / 1024
+
+
+def main(stockade: Path) -> None:
+    with checkout():
+        ours = spawning([stockade, "run", "--", TRUE])
+        times = interleave(
+            {
+                "bare": spawning([TRUE]),
+                "stockade, every wall": ours,
+                "bubblewrap, the same mounts": spawning([*like_root(stockade), TRUE]),
+                "bubblewrap, the smallest root": spawning([*bubblewrap(), TRUE]),
+            },
+            rounds=500,
+        )
+        for name, taken in times.items():
+            row(f"{name}, as uid {os.getuid()}", f"{taken:.2f} ms")
+        bare, confined, *others = times.values()
+        for name, other in zip(list(times)[2:], others, strict=True):
+            row(f"overhead against {name}", f"{(confined - bare) / (other - bare):.2f}x", "0.5x")
+        for name, prefix in PEERS.items():
+            if shutil.which("nono" if name == "nono" else prefix[0]):
+                pair = interleave({"ours": ours, name: spawning([*prefix, TRUE])}, rounds=15)
+                row(f"times faster than {name}", f"{pair[name] / pair['ours']:.1f}x", "2x")
+        row("memory", f"{megabytes(stockade):.1f} MB", "5 MB")
+        row("binary", f"{stockade.stat().st_size / 2**20:.1f} MB", "5 MB")
