@@ -193,10 +193,12 @@ pub fn is_within(path: &Path, dir: &Path) -> bool {
 /// The space that the tree at `dir` takes.
 pub fn disk_usage(dir: &Path) -> u64 {
     let (mut pending, mut total) = (vec![dir.to_owned()], 0);
+    let mut linked = std::collections::HashSet::new();
     while let Some(dir) = pending.pop() {
         for entry in dir.read_dir().into_iter().flatten().flatten() {
             let Ok(meta) = entry.metadata() else { continue };
-            total += meta.blocks() * 512;
+            let is_new = meta.nlink() == 1 || linked.insert(meta.ino());
+            total += if is_new { meta.blocks() * 512 } else { 0 };
             pending.extend(meta.is_dir().then(|| entry.path()));
         }
     }
