@@ -11,6 +11,9 @@ const SUBMODULE: &str = "
     git init -q ../library && git -C ../library commit -q --allow-empty -m library
     git -c protocol.file.allow=always submodule -q add ../library sub && git commit -qm sub";
 
+const UNUSUAL_INDEX: &str = "
+    git config index.threads 2; git config core.splitIndex true; git update-index --index-version 4";
+
 /// The workspace becomes a linked worktree of `../main`.
 const LINKED: &str = "
     mkdir ../main && mv .git file ../main && git -C ../main worktree add -q ../project";
@@ -98,10 +101,7 @@ fn everyday_commands_work() {
         git merge -q --no-edit topic/a; git tag -am tag v1; git revert --no-edit HEAD^ > /dev/null
         git reset -q --hard v1; git switch -q --detach HEAD^; git cherry-pick topic/a > /dev/null
         git switch -q main; git mv new moved; git commit -qm moved; git tag -d v1 > /dev/null; git gc -q";
-    for (host, layout) in TIERS
-        .iter()
-        .flat_map(|&host| ["", "git update-index --index-version 4"].map(|it| (host, it)))
-    {
+    for (host, layout) in TIERS.iter().flat_map(|&host| ["", UNUSUAL_INDEX].map(|it| (host, it))) {
         let world = checkout(host, layout);
         let ran = world.sh(GIT, script);
         assert_eq!((ran.ok(), &*ran.stderr), ("", ""));
@@ -147,6 +147,33 @@ fn adding_everything_passes_over_a_denied_file() {
     let world = checkout(Host::Native, "echo secret > .env; echo > new");
     world.sh(GIT, "git add -A && git commit -qm second").ok();
     assert_eq!(world.set_up("git ls-files"), "file\nnew");
+}
+
+#[test]
+fn what_the_user_ignores_everywhere_is_not_committed() {
+    needs!("git");
+    let ignore = "echo junk > ~/.gitignore; git config --global core.excludesFile '~/.gitignore'";
+    for world in TIERS.map(|host| checkout(host, ignore)) {
+        assert_eq!(world.sh(GIT, "touch junk new; git add -A && git ls-files").ok(), "file\nnew");
+    }
+}
+
+#[test]
+fn a_sparse_checkout_takes_commits() {
+    needs!("git");
+    let sparse = "mkdir d; echo > d/far; git add d; git commit -qm d
+                  git sparse-checkout set --cone --sparse-index";
+    let world = checkout(Host::Native, sparse);
+    world.sh(GIT, "echo 2 > file; git commit -qam second").ok();
+    assert_eq!(world.set_up("git status --short; git ls-files --sparse"), "d/\nfile");
+}
+
+#[test]
+fn the_add_on_does_not_open_a_denied_git_directory() {
+    needs!("git");
+    let (world, read) = (checkout(Host::Native, ""), "cat <> .git/COMMIT_EDITMSG");
+    world.sh(&["-p", "git", "--deny", ".git"], read).failed_with("Permission denied");
+    assert_eq!(world.sh(GIT, read).ok(), "first");
 }
 
 #[test]

@@ -139,11 +139,11 @@ fn scratch_size() {
 }
 
 #[test]
-fn a_closed_directory_does_not_hide_scratch() {
-    needs!("python3");
-    let program = "dir = tempfile.mkdtemp(); os.chmod(dir, 0o300)\n\
-                   with open(dir + '/f', 'wb') as file: fill(file.write, 20)";
-    needs_more(&[Host::Docker], "scratch_size", ["8M", "200M"], &["sampling"], program);
+fn a_file_with_many_names_counts_once() {
+    let script = "cd ${TMPDIR:-/tmp}; head -c 3M /dev/zero > a; ln a b; ln a c; ln a d";
+    for world in TIERS.map(World::on) {
+        limited(&world, "scratch_size = '8M'", &["sh", "-c", script]).ok();
+    }
 }
 
 #[test]
@@ -199,11 +199,10 @@ fn processes_that_have_ended_are_not_counted() {
 fn a_fork_loop_is_ended() {
     for world in TIERS.map(World::on) {
         // 255 processes at the most.
-        let script =
-            "f() { if [ $1 -lt 7 ]; then f $(($1 + 1)) & f $(($1 + 1)) & fi; exec sleep 20; }
-                      (f 0) 2> /dev/null & exec sleep 20";
-        let script = script.replace("f $(($1 + 1)) &", "command eval 'f $(($1 + 1)) &';");
-        passed(&world.sh(&["--processes", "20"], &script), "processes", "20", COUNTING);
+        let script = "fork() { command eval 'f $1 &'; }
+                      f() { [ $1 = 0 ] || { fork $(($1 - 1)); fork $(($1 - 1)); }; exec sleep 20; }
+                      f 7 2> /dev/null";
+        passed(&world.sh(&["--processes", "20"], script), "processes", "20", COUNTING);
     }
 }
 

@@ -92,6 +92,12 @@ fn python_knows_the_user() {
 }
 
 #[test]
+fn python_resolves_localhost() {
+    needs!("python3");
+    python_prints("import socket; print(socket.gethostbyname('localhost'))", "127.0.0.1");
+}
+
+#[test]
 fn python_opens_a_pty() {
     needs!("python3");
     let program = "import os, pty; a, b = pty.openpty(); os.write(b, b'x'); print(os.read(a, 1))";
@@ -328,10 +334,16 @@ fn dotfiles_may_be_links_and_may_dangle() {
 }
 
 #[test]
-fn the_hosts_resolver_file_is_read_on_the_hosts_network() {
-    let outside = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    let argv = ["sh", "-c", "! test -e /etc/resolv.conf || cat /etc/resolv.conf"];
-    prints(&["--net", "host"], &argv, &[], outside.trim_end_matches('\n'));
+fn a_linked_resolver_file_is_read_on_the_hosts_network() {
+    needs!("unshare", "mount");
+    let world = World::new();
+    common::write(&world.outside.join("stub"), "nameserver 127.0.0.53");
+    // A mount namespace of the test's own, with a decoy for /etc.
+    let script = r#"mount -t tmpfs decoy /etc && ln -s "$1/stub" /etc/resolv.conf &&
+                    exec "$0" run --net host -- cat /etc/resolv.conf"#;
+    let mut command = world.bare("unshare");
+    command.args(["-rm", "sh", "-c", script, common::STOCKADE, text(&world.outside)]);
+    assert_eq!(Ran::of(&mut command).ok(), "nameserver 127.0.0.53");
 }
 
 #[test]

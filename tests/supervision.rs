@@ -22,12 +22,10 @@ fn send(child: &Child, signal: Signal) {
     kill_process(Pid::from_child(child), signal).unwrap();
 }
 
-/// How many processes have this world's home in their environment.
+/// How many processes work in this world's workspace.
 fn processes_of(world: &World) -> usize {
-    let mark = format!("HOME={}\0", world.home.display());
-    let environments =
-        std::fs::read_dir("/proc").unwrap().flatten().map(|it| it.path().join("environ"));
-    environments.filter(|it| std::fs::read_to_string(it).is_ok_and(|it| it.contains(&mark))).count()
+    let all = std::fs::read_dir("/proc").unwrap().flatten();
+    all.filter(|it| it.path().join("cwd").read_link().is_ok_and(|it| it == world.project)).count()
 }
 
 fn has_left_nothing(world: &World) -> bool {
@@ -94,8 +92,7 @@ fn killing_stockade_leaves_nothing_running() {
 #[test]
 fn killing_stockade_at_any_instant_leaves_nothing_running() {
     for world in TIERS.map(World::on) {
-        // Init and the warden hide their environment, but they close this pipe only by exiting or
-        // once they are watching the supervisor.
+        // Whatever is left running holds this open.
         let (mut reader, writer) = std::io::pipe().unwrap();
         let began = std::time::Instant::now();
         world.run(&[], &["true"]).ok();

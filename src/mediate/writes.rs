@@ -94,7 +94,12 @@ impl Mediator {
             return Some(Writer::Command);
         }
         if self.policy.commit_may_write(path) && !files.is_writable(path) {
-            return self.policy.git.write(path).map(Writer::Git);
+            return self
+                .policy
+                .git
+                .write(path)
+                .filter(|_| files.is_readable(path))
+                .map(Writer::Git);
         }
         if self.enclosure.host().has_namespaces() || !files.is_writable(path) {
             return None;
