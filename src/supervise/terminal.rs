@@ -101,8 +101,12 @@ impl Terminal {
                 self.release();
             }
         }
-        let suspend = self.saved.as_ref().map(|modes| modes.special_codes[SpecialCodeIndex::VSUSP]);
-        self.was_suspended_by_key |= suspend.is_some_and(|key| typed.contains(&key));
+        let has =
+            |key| self.saved.as_ref().is_some_and(|it| typed.contains(&it.special_codes[key]));
+        self.was_suspended_by_key |= has(SpecialCodeIndex::VSUSP);
+        if has(SpecialCodeIndex::VINTR) {
+            crate::sys::signals::note_interrupt_key();
+        }
         if let Some(keys) = &mut self.keys {
             keys.pending = Cursor::new(typed);
         }
