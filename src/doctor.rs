@@ -65,6 +65,9 @@ pub fn diagnose() -> Result<Diagnosis> {
         let result = match (refusal, with(Outcome::Failed).next(), with(Outcome::Passed).count()) {
             (Some((cause, _)), ..) => Err(cause.into()),
             (_, Some(failed), _) => Err(format!("a probe could {}", failed.name)),
+            _ if !report.enforced.contains(&guarantee) => {
+                Err("these walls keep it only in part".into())
+            }
             (.., 0) => Err("no probe was conclusive".into()),
             (.., passed) => Ok(format!("{passed} denied of {passed} conclusive probes")),
         };

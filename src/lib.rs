@@ -58,6 +58,9 @@ mod sandbox;
 mod session;
 
 mod doctor;
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod learn;
 #[cfg(test)]
 mod schema;

@@ -7,12 +7,12 @@ use crate::journal::lock;
 use crate::plan::Setup;
 use crate::platform::{Enclosure, Outlets};
 use crate::policy::paths::Node;
-use crate::policy::{Access, Policy};
+use crate::policy::{Access, OWN_FILES, Policy, Rule};
 use crate::report::Isolation;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::collections::VecDeque;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 
@@ -118,24 +118,22 @@ impl Pool {
 /// What is now at each name that a mount holds in place. If the host replaces one, the mount is gone.
 fn anchors(policy: &Policy) -> Vec<Option<Node>> {
     let files = &policy.files;
-    let mut names: Vec<&std::path::Path> = Vec::new();
+    let mut names: Vec<&Path> = Vec::new();
     for root in files.writable_roots() {
         let held = files.below(root).map(|(path, _)| path).chain(&files.fixed_links).chain([root]);
         names.extend(held.flat_map(|path| path.ancestors().take_while(|it| it.starts_with(root))));
     }
     names.sort_unstable();
     names.dedup();
-    let look = |path: &std::path::Path| {
-        Some(comparable(policy, &path.into(), (&path.symlink_metadata().ok()?).into()))
-    };
+    let look =
+        |path: &Path| Some(comparable(policy, path, (&path.symlink_metadata().ok()?).into()));
     names.into_iter().map(look).collect()
 }
 
 /// The audit log is written between any two runs, which must not count as its being replaced.
-fn comparable(policy: &Policy, path: &PathBuf, node: Node) -> Node {
-    let is_record = |rule: &crate::policy::Rule| {
-        rule.access == Access::Protect && rule.origin.is_implied_by(crate::policy::OWN_FILES)
-    };
+fn comparable(policy: &Policy, path: &Path, node: Node) -> Node {
+    let is_record =
+        |rule: &Rule| rule.access == Access::Protect && rule.origin.is_implied_by(OWN_FILES);
     if policy.files.rules.get(path).is_some_and(is_record) {
         Node { stamp: 0, ..node }
     } else {
@@ -145,7 +143,7 @@ fn comparable(policy: &Policy, path: &PathBuf, node: Node) -> Node {
 
 fn have_same_walls(a: &Policy, b: &Policy) -> bool {
     fn rules(policy: &Policy) -> impl Iterator<Item = impl PartialEq> {
-        let node = |path, rule: &crate::policy::Rule| {
+        let node = |path, rule: &Rule| {
             rule.node.map(|it| {
                 if rule.access == Access::Protect { comparable(policy, path, it) } else { it }
             })

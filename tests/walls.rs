@@ -252,6 +252,19 @@ fn dot_env_is_hidden_or_nothing_runs() {
 }
 
 #[test]
+fn a_run_is_ended_if_the_host_uncovers_a_denied_file() {
+    let world = World::new();
+    world.file(".env", "old");
+    let (mut command, report) = world.command(&[], &["sh", "-c", "touch started; sleep 100"]);
+    let child = command.stderr(Stdio::piped()).spawn().unwrap();
+    common::eventually("the command to start", || world.project.join("started").exists());
+    world.set_up("echo new > saved && mv saved .env");
+    let ran = Ran::from(child.wait_with_output().unwrap()).with_report(&report);
+    assert!(ran.code == Some(137) && ran.stderr.contains("the host replaced"), "{ran:?}");
+    assert!(!ran.report["enforced"].to_string().contains("protect"));
+}
+
+#[test]
 fn a_denied_link_cannot_be_removed_to_free_its_target() {
     let world = World::new();
     world.file("config/dev", SECRET);

@@ -4,11 +4,11 @@
 mod dial;
 pub mod dns;
 mod links;
-mod proxy;
+pub mod proxy;
 mod relay;
 #[cfg(target_os = "linux")]
 mod splice;
-mod tls;
+pub mod tls;
 mod upstream;
 
 use crate::journal::{Journal, lock};

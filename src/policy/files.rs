@@ -123,6 +123,27 @@ impl Files {
             || self.fixed_links.iter().any(|link| link.starts_with(path))
     }
 
+    /// A denied or protected path, inside a grant, where the host has put another file since.
+    pub fn replaced(&self) -> Option<&PathBuf> {
+        let restricted =
+            self.rules.iter().filter(|(_, it)| matches!(it.access, Access::Deny | Access::Protect));
+        let mut covered = restricted.filter(|(path, rule)| {
+            let around = path.parent().and_then(|dir| self.access(dir));
+            around.is_some_and(|it| {
+                it == Access::Write || it.shows_host() && rule.access == Access::Deny
+            })
+        });
+        let is_other = |then: Node, now: Node| {
+            (then.device, then.inode, then.birth) != (now.device, now.inode, now.birth)
+        };
+        let is_replaced = |path: &Path, rule: &Rule| {
+            rule.node
+                .zip(path.symlink_metadata().ok())
+                .is_some_and(|(then, now)| is_other(then, (&now).into()))
+        };
+        covered.find(|(path, rule)| is_replaced(path, rule)).map(|(path, _)| path)
+    }
+
     /// Whether `path` is in a credential store.
     pub fn is_credential(&self, path: &Path) -> bool {
         let absent = self.absent.iter().filter(|(store, _)| path.starts_with(store));

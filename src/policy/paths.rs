@@ -26,7 +26,9 @@ pub struct Node {
     pub kind: Kind,
     pub device: u64,
     pub inode: u64,
-    /// Nanoseconds: a regular file's ctime, which no user can set back; the birth of anything else.
+    /// In nanoseconds, or zero if unknown. It tells apart files that were given the same inode.
+    pub birth: i64,
+    /// A regular file's ctime in nanoseconds, which no user can set back. Zero for anything else.
     pub stamp: i64,
 }
 
@@ -39,13 +41,11 @@ impl From<&Metadata> for Node {
             kind if kind.is_socket() => Kind::Socket,
             _ => Kind::Other,
         };
-        let birth =
-            || Some(meta.created().ok()?.duration_since(UNIX_EPOCH).ok()?.as_nanos() as i64);
-        let stamp = match kind {
-            Kind::File => Self::stamp(meta.ctime(), meta.ctime_nsec()),
-            _ => birth().unwrap_or(0),
-        };
-        Self { kind, device: meta.dev(), inode: meta.ino(), stamp }
+        let birth = meta.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        let birth = birth.map_or(0, |since| since.as_nanos() as i64);
+        let stamp =
+            if kind == Kind::File { Self::stamp(meta.ctime(), meta.ctime_nsec()) } else { 0 };
+        Self { kind, device: meta.dev(), inode: meta.ino(), birth, stamp }
     }
 }
 

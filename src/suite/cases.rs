@@ -78,8 +78,12 @@ pub struct Tested {
 }
 
 pub fn load(path: &Path) -> Result<Vec<Case>> {
-    let (name, text) = (quoted(path), read_text(path)?);
-    let mut suite: Suite = parse_toml(&name, &text)?;
+    parse(path, &read_text(path)?)
+}
+
+pub fn parse(path: &Path, text: &str) -> Result<Vec<Case>> {
+    let name = quoted(path);
+    let mut suite: Suite = parse_toml(&name, text)?;
     if suite.case.is_empty() {
         return Err(ErrorKind::Profile.because(format!("{name} has no [[case]]")));
     }

@@ -18,7 +18,8 @@ use crate::net::{Approver, Gateway};
 use crate::platform::Enclosure;
 use crate::policy::Policy;
 use crate::profile::{Guarantee, Limit};
-use crate::report::{LimitRecord, Report};
+use crate::report::{Isolation, LimitRecord, Report};
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 /// A built sandbox and what serves it. Clones are of the same sandbox.
@@ -30,6 +31,7 @@ pub struct Instance {
     gateway: Arc<Gateway>,
     /// The limit for which the whole sandbox was ended.
     pub passed: Arc<OnceLock<Limit>>,
+    uncovered: Arc<OnceLock<PathBuf>>,
     files_watched: bool,
 }
 
@@ -41,6 +43,9 @@ impl Instance {
         listener: Option<journal::Listener>,
         approver: Option<Approver>,
     ) -> Self {
+        if !policy.network.allow.is_empty() || approver.is_some() {
+            crate::sys::prepare_resolver();
+        }
         let journal = Arc::new(Journal::new(listener));
         let gateway = Gateway::new(policy.clone(), journal.clone(), approver);
         Self {
@@ -49,6 +54,7 @@ impl Instance {
             journal,
             gateway,
             passed: Arc::default(),
+            uncovered: Arc::default(),
             files_watched,
         }
     }
@@ -58,6 +64,17 @@ impl Instance {
         self.enclosure.close();
         services.stop();
         self.gateway.close();
+    }
+
+    /// Whether the walls are still as they were built. When the host replaces a denied or protected
+    /// file, the kernel drops the mount that covered it, and the sandbox must then be ended.
+    pub fn is_intact(&self) -> bool {
+        let has_mounts =
+            self.enclosure.isolation() == Isolation::Namespaces && !self.policy.is_staged;
+        if has_mounts && let Some(path) = self.policy.files.replaced() {
+            self.uncovered.get_or_init(|| path.clone());
+        }
+        self.uncovered.get().is_none()
     }
 
     /// A report that says what this sandbox enforces.

@@ -6,10 +6,11 @@ use super::{Instance, Services, Terminal, Wiring};
 use crate::error::{Context, ErrorKind, Result};
 use crate::plan::Job;
 use crate::policy::Program;
-use crate::profile::Limit;
+use crate::profile::{Guarantee, Limit};
 use crate::report::{ProgramRecord, Report, Status, Usage};
 use crate::sys::signals;
 use crate::sys::wire::{self, Event, Reach};
+use crate::text::quoted;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
@@ -247,6 +248,9 @@ impl Run {
             let look = self.instance.enclosure.look(&self.instance.policy);
             self.next_look = look.ok().map(|interval| Instant::now() + interval);
             passed = passed.or(look.err());
+            if !self.instance.is_intact() {
+                self.instance.enclosure.kill();
+            }
         }
         if passed.is_some() && self.deadline.is_none_or(|(_, next)| next != Escalation::KillSandbox)
         {
@@ -296,8 +300,16 @@ impl Run {
     }
 
     fn conclude(self, status: i32) -> Report {
-        let (mut report, Instance { policy, gateway, journal, passed, .. }) =
+        self.instance.is_intact();
+        let (mut report, Instance { policy, gateway, journal, passed, uncovered, .. }) =
             (self.report, self.instance);
+        if let Some(path) = uncovered.get() {
+            report.enforced.retain(|&guarantee| guarantee != Guarantee::Protect);
+            report.notes.push(format!(
+                "the host replaced {}, which uncovered it, so the sandbox was ended",
+                quoted(path)
+            ));
+        }
         report.exit_code = libc::WIFEXITED(status).then(|| libc::WEXITSTATUS(status) as u8);
         report.signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status));
         let failed = report.exit_code != Some(0);

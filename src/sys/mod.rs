@@ -49,6 +49,27 @@ pub fn make_room_for_descriptors() {
     }
 }
 
+/// A static program cannot safely load the host's name service modules, so it keeps to the two
+/// sources that are built into glibc.
+pub fn prepare_resolver() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                sources: *const libc::c_char,
+            ) -> libc::c_int;
+        }
+        static PREPARED: std::sync::Once = std::sync::Once::new();
+        // SAFETY: both strings end in NUL, and no lookup begins before this has returned.
+        PREPARED.call_once(|| unsafe {
+            if libc::getauxval(libc::AT_BASE) == 0 {
+                __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr());
+            }
+        });
+    }
+}
+
 /// The user at the other end of a unix socket.
 pub fn peer_user(socket: &std::os::unix::net::UnixStream) -> Result<u32> {
     #[cfg(target_os = "linux")]

@@ -50,8 +50,8 @@ impl Listener {
     /// # Safety
     /// `T` must be the type that `request` takes a pointer to.
     unsafe fn request<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<i32> {
-        // SAFETY: the caller's promise.
         rustix::io::retry_on_intr(|| {
+            // SAFETY: the caller's promise.
             check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, &raw mut *argument) })
         })
     }
