@@ -77,15 +77,7 @@ fn entrances(index: &[u8], hash_len: usize) -> Option<HashSet<Entrance>> {
         let (start, mode, flags) = (at, word(at + 24)?, word(at + 38 + hash_len)? & 0xffff);
         at += 42 + hash_len + if flags & 0x4000 == 0 { 0 } else { 2 };
         // Version 4 says how much of the last name to drop.
-        let mut dropped = if version == 4 { 0 } else { name.len() };
-        while version == 4 {
-            let byte = *index.get(at)?;
-            (dropped, at) = (dropped + usize::from(byte & 0x7f), at + 1);
-            if byte < 0x80 {
-                break;
-            }
-            dropped = (dropped + 1).checked_mul(0x80).filter(|&bytes| bytes <= name.len())?;
-        }
+        let dropped = if version == 4 { varint(index, &mut at)? } else { name.len() };
         name.truncate(name.len().checked_sub(dropped)?);
         let rest = std::ffi::CStr::from_bytes_until_nul(index.get(at..)?).ok()?.to_bytes();
         name.extend(rest);
@@ -106,4 +98,16 @@ fn entrances(index: &[u8], hash_len: usize) -> Option<HashSet<Entrance>> {
         });
     }
     Some(found)
+}
+
+fn varint(bytes: &[u8], at: &mut usize) -> Option<usize> {
+    let mut value = 0usize;
+    loop {
+        let byte = *bytes.get(*at)?;
+        (value, *at) = (value + usize::from(byte & 0x7f), *at + 1);
+        if byte < 0x80 {
+            return Some(value);
+        }
+        value = value.checked_add(1)?.checked_mul(0x80)?;
+    }
 }
