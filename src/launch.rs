@@ -89,8 +89,8 @@ impl Invocation {
             .map_or(policy.cwd.clone(), |dir| policy.cwd.join(dir));
         let program = self.find_program(&policy, &cwd, records)?;
         let scrubber = self.scrubs_output.then_some(&records.scrubber);
-        let (mut wiring, streams) =
-            Wiring::new(stdio, &policy, scrubber).or_refuse(ErrorKind::Usage, STREAMS)?;
+        let (mut wiring, streams) = Wiring::new(stdio, &policy, scrubber, self.session.is_some())
+            .or_refuse(ErrorKind::Usage, STREAMS)?;
         let terminal = Terminal::new(std::mem::take(&mut wiring.terminal), self.forwards_signals)
             .or_refuse(ErrorKind::Setup, STREAMS)?;
         let (events, theirs) = UnixStream::pair().or_refuse(ErrorKind::Setup, STREAMS)?;
@@ -118,9 +118,8 @@ impl Invocation {
                 if terminal.is_some()
                     || !wiring.guarded.is_empty() && !session.enclosure.guards_any_stream() =>
             {
-                return Err(ErrorKind::Usage.because(
-                    "in a session, a terminal or a read-only file must come through a pipe",
-                ));
+                return Err(ErrorKind::Usage
+                    .because("in a session, a terminal or a device must come through a pipe"));
             }
             Some(session) => {
                 session.enclosure.spawn(&policy, &job).map(|()| (session.clone(), None, None))?

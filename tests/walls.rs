@@ -154,9 +154,13 @@ fn metadata_changes_only_inside_writable_grants() {
 
 #[test]
 fn a_file_given_as_input_cannot_be_changed_through_its_descriptor() {
+    let is_handed_over = landlock_abi(&World::new()) >= 3;
     for world in common::TIERS.map(World::on) {
         let file = world.file("../../outside/input", "kept");
-        for (change, error) in [("chmod", "EPERM"), ("write", "EACCES"), ("read", "ok")] {
+        for (change, error) in [("chmod", "EPERM"), ("write", "EACCES"), ("read", "ok")]
+            .into_iter()
+            .filter(|_| is_handed_over)
+        {
             let words = [STOCKADE, "probe", change, "/proc/self/fd/0"];
             let (mut confined, mut control) =
                 (world.command(&["--read", STOCKADE], &words).0, world.bare(STOCKADE));
@@ -175,6 +179,83 @@ fn a_file_given_as_input_cannot_be_changed_through_its_descriptor() {
         Ran::of(command.stdin(std::fs::File::open(&world.home).unwrap()))
             .refused(125, "is a directory");
     }
+}
+
+fn landlock_abi(world: &World) -> u8 {
+    let said = Ran::of(&mut world.stockade(&["doctor"])).stdout;
+    said.split("ABI ").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse().ok()).unwrap()
+}
+
+#[test]
+fn input_that_landlock_would_not_hold_comes_through_a_pipe() {
+    for world in worlds() {
+        for name in [".git/config", "../../outside/input"] {
+            let file = world.file(name, "kept");
+            let script = "cat; (echo more >> /dev/stdin; : > /dev/stdin) 2>/dev/null; true";
+            let ran = Ran::of(
+                world
+                    .command(&[], &["sh", "-c", script])
+                    .0
+                    .stdin(std::fs::File::open(&file).unwrap()),
+            );
+            assert_eq!(
+                (ran.ok(), &*world.read(name)),
+                ("kept", "kept"),
+                "{name} on {:?}",
+                world.host
+            );
+            Ran::of(
+                world.bare("sh").args(["-c", script]).stdin(std::fs::File::open(&file).unwrap()),
+            )
+            .ok();
+            assert_eq!(world.read(name), "");
+        }
+    }
+}
+
+#[test]
+fn the_directory_that_stands_in_for_scratch_cannot_be_swapped() {
+    let world = World::on(Host::Docker);
+    world.file(".git/config", "");
+    for swap in ["rmdir /dev/shm", r#"mv "$TMPDIR" moved"#] {
+        world.sh(&[], swap).failed_with("Permission denied");
+    }
+    assert_eq!(
+        world.sh(&[], r#"mkdir "$TMPDIR/d" && mv "$TMPDIR/d" d2 && echo moved"#).ok(),
+        "moved"
+    );
+    assert_eq!(world.root.join("tmp").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn stopping_init_does_not_hold_the_supervisor() {
+    for world in worlds() {
+        assert_eq!(world.sh(&[], "kill -STOP $PPID; echo done").ok(), "done");
+    }
+}
+
+#[test]
+fn forged_git_pointers_do_not_show_the_directory_above() {
+    let mut world = World::new();
+    world.file(".env", SECRET);
+    let forge = r#"mkdir -p sub worktrees/x objects; echo "gitdir: $PWD/worktrees/x" > sub/.git; echo "$PWD/sub/.git" > worktrees/x/gitdir"#;
+    world.sh(&[], forge).ok();
+    world.project.push("sub");
+    world.denies(&[], &["read", "../.env"], "EACCES");
+}
+
+#[test]
+fn closing_a_directory_does_not_free_the_hooks_in_it() {
+    let world = World::new();
+    world.file(".git/config", "[core]\nhooksPath = .husky/_\n");
+    world.file(".husky/_/pre-commit", "kept");
+    let script = "chmod 755 .husky && echo changed > .husky/_/pre-commit";
+    world.set_up("chmod 0 .husky");
+    assert_ne!(world.sh(&[], script).code, Some(0));
+    assert_eq!(
+        world.set_up(&format!("chmod 755 .husky; cat .husky/_/pre-commit; {script}")),
+        "kept"
+    );
 }
 
 #[test]
@@ -420,7 +501,7 @@ fn devices_are_there_only_when_granted() {
     for world in worlds() {
         world.file(
             "bare.toml",
-            "extends = []\n[filesystem.optional]\nread = ['/usr', '/lib', '/lib64']\n",
+            "extends = []\n[filesystem.optional]\nread = ['/usr', '/lib', '/lib64']\ndevices = ['/dev/null']\n",
         );
         world.denies(&["-p", "bare.toml"], &["write", "/dev/zero"], read_only(&world));
         assert_eq!(
@@ -538,6 +619,12 @@ fn root_is_confined_as_tightly_as_anyone() {
     }
     assert_eq!(world.probe(&[], &["read", "/proc/kpageflags"]), "EACCES");
     assert_eq!(world.probe(&[], &["read", "/etc/shadow"]), "ENOENT");
+    if common::is_root() {
+        world
+            .sh(&[], "touch tool && chmod 755 tool && chmod 4755 tool")
+            .failed_with("not permitted");
+        world.set_up("chmod 4755 tool");
+    }
     world.file("closed", SECRET);
     world.set_up("chmod 0 closed");
     assert_eq!(world.probe(&[], &["read", "closed"]), "EACCES");

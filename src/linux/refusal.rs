@@ -48,8 +48,14 @@ pub fn explain(Failure { stage, errno }: Failure, plan: Option<&Plan>) -> Cause 
     let is_refusal =
         [libc::EPERM, libc::EACCES, libc::ENOSYS, libc::EINVAL, libc::ENOSPC, libc::EROFS]
             .contains(&errno);
+    let is_closed = errno == libc::EACCES && step.is_some() && rustix::process::geteuid().is_root();
+    let cure = if is_closed {
+        "; inside, root has no more access than any user, so run stockade as the owner"
+    } else {
+        ""
+    };
     Cause {
-        text: format!("{doing}: {}", std::io::Error::from_raw_os_error(errno)),
+        text: format!("{doing}: {}{cure}", std::io::Error::from_raw_os_error(errno)),
         withholds_namespaces: needs_namespaces && is_refusal,
     }
 }

@@ -20,7 +20,8 @@ const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags
 /// What has been made, and so must be removed.
 #[derive(Default)]
 struct Made<'a> {
-    scratch: Option<&'a CStr>,
+    /// Held open, because what is at its path can have been changed.
+    scratch: Option<(&'a CStr, OwnedFd)>,
     cgroup: Option<&'a CStr>,
 }
 
@@ -34,11 +35,13 @@ pub fn main(
     let mut made = Made::default();
     match start(blueprint, control, supervisor, &mut made) {
         Ok((init, children)) => {
-            let children_fd = children.as_ref().map_or(-1, AsRawFd::as_raw_fd);
-            let mut keep =
-                [supervisor.as_raw_fd(), lifeline.as_raw_fd(), init.pidfd.as_raw_fd(), children_fd];
-            if clone::close_all_but(&mut keep).is_ok() {
-                wait_for_any([supervisor, lifeline, init.pidfd.as_fd()]);
+            let held =
+                [children.as_ref(), made.scratch.as_ref().map(|(_, dir)| dir), Some(&init.pidfd)];
+            let [a, b, c] = held.map(|fd| fd.map_or(-1, AsRawFd::as_raw_fd));
+            if clone::close_all_but(&mut [supervisor.as_raw_fd(), lifeline.as_raw_fd(), a, b, c])
+                .is_ok()
+            {
+                let _ = keep_awake(&init, [supervisor, lifeline]);
             }
             let _ = process::pidfd_send_signal(&init.pidfd, Signal::KILL);
             let _ = init.wait();
@@ -48,7 +51,7 @@ pub fn main(
         }
         Err(failure) => _ = wire::send(control, &Ready::Err(failure), &[], &[]),
     }
-    made.scratch.into_iter().for_each(|path| _ = remove_tree(path));
+    made.scratch.into_iter().for_each(|(path, dir)| _ = remove_tree(path, dir));
     made.cgroup.into_iter().for_each(|path| _ = fs::rmdir(path));
 }
 
@@ -72,7 +75,12 @@ fn start<'a>(
     }
     if let Some(path) = &blueprint.scratch {
         fs::mkdir(&**path, Mode::RWXU).at(Stage::Scratch)?;
-        made.scratch = Some(path);
+        made.scratch = Some((
+            path,
+            fs::open(&**path, DIRECTORY, Mode::empty())
+                .inspect_err(|_| _ = fs::rmdir(&**path))
+                .at(Stage::Scratch)?,
+        ));
     }
     let mut cgroup = None;
     if let Some(wanted) = &blueprint.cgroup {
@@ -95,9 +103,24 @@ fn start<'a>(
     ))
 }
 
-fn wait_for_any<const N: usize>(fds: [BorrowedFd; N]) {
+/// Returns which of `fds` are ready.
+fn wait_for_any<const N: usize>(fds: [BorrowedFd; N]) -> [bool; N] {
     let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
     let _ = rustix::io::retry_on_intr(|| poll(&mut fds, None));
+    fds.map(|fd| !fd.revents().is_empty())
+}
+
+/// Waits for init to end, or for one of `ends`. Without a PID namespace the command can stop init,
+/// which would then never report.
+fn keep_awake(init: &clone::Process, [supervisor, lifeline]: [BorrowedFd; 2]) -> Result<()> {
+    let changed = clone::signal_descriptor(libc::SIGCHLD)?;
+    while wait_for_any([changed.as_fd(), supervisor, lifeline, init.pidfd.as_fd()])
+        == [true, false, false, false]
+    {
+        rustix::io::read(&changed, &mut [0; size_of::<libc::signalfd_siginfo>()])?;
+        process::pidfd_send_signal(&init.pidfd, Signal::CONT)?;
+    }
+    Ok(())
 }
 
 /// Kills children until none is left. Each one's own children become ours as it dies.
@@ -126,11 +149,10 @@ fn kill_descendants(children: BorrowedFd) {
 }
 
 /// Removes a tree of any depth with no recursion, by moving what is deep in it up to the top.
-fn remove_tree(path: &CStr) -> Result<()> {
-    fs::chmod(path, Mode::RWXU)?;
-    let top = fs::open(path, DIRECTORY, Mode::empty())?;
-    let mut moved = 0u64;
-    while fs::rmdir(path) == Err(Errno::NOTEMPTY) {
+fn remove_tree(path: &CStr, top: OwnedFd) -> Result<()> {
+    fs::fchmod(&top, Mode::RWXU)?;
+    let (mut moved, mut has_more) = (0u64, true);
+    while std::mem::take(&mut has_more) {
         let mut hoist = |dir: BorrowedFd, name: &CStr| loop {
             moved += 1;
             match fs::renameat_with(dir, name, &top, DecInt::new(moved), fs::RenameFlags::NOREPLACE)
@@ -139,9 +161,12 @@ fn remove_tree(path: &CStr) -> Result<()> {
                 result => break result,
             }
         };
-        remove_entries(top.as_fd(), c".", &mut |top, name| remove_entries(top, name, &mut hoist))?;
+        remove_entries(top.as_fd(), c".", &mut |top, name| {
+            has_more = true;
+            remove_entries(top, name, &mut hoist)
+        })?;
     }
-    Ok(())
+    fs::rmdir(path)
 }
 
 /// Removes the files and empty directories in `parent`'s `name`, and gives the rest to `deeper`.

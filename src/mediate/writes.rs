@@ -155,7 +155,8 @@ impl Mediator {
             }
             None => self.writer_of(&path, &resolver)?,
         };
-        Some(Name { path, kind, writer })
+        // The warden removes the directory that stands in for scratch, so its name stays put.
+        (Some(&*path) != self.enclosure.scratch_directory()).then_some(Name { path, kind, writer })
     }
 
     pub(super) fn write(&self, caller: &Caller, call: FileCall) -> Result<Answer> {

@@ -2,7 +2,7 @@
 
 use super::filter::{Arch, Filter};
 use super::rights::{self, Grant, List};
-use super::traps::{TRUNCATING_READS, Traps};
+use super::traps::{ATTRIBUTES_BY_PATH, SET_UID_FILES, TRUNCATING_READS, Traps};
 use super::{Setup, bpf, cannot_keep, root};
 use crate::error::{ErrorKind, Result};
 use crate::policy::Policy;
@@ -16,7 +16,7 @@ pub const ENABLE_LANDLOCK: &str =
     "use Linux 5.19 or later with landlock in the lsm= boot parameter";
 
 /// The Landlock ABI that first had each feature.
-const ABI_TRUNCATE: u8 = 3;
+pub const ABI_TRUNCATE: u8 = 3;
 const ABI_SCOPES: u8 = 6;
 const ABI_UNIX_PATHS: u8 = 9;
 
@@ -103,10 +103,14 @@ impl Plan {
         };
         check(policy, setup, host, traps)?;
 
-        let truncation = TRUNCATING_READS
-            .iter()
-            .filter(|_| bare && abi < ABI_TRUNCATE && keeps(Guarantee::Files));
-        let guards = traps.clauses().chain(truncation);
+        let hides_by_landlock = bare && keeps(Guarantee::Files);
+        let side_doors = [
+            (hides_by_landlock && abi < ABI_TRUNCATE, TRUNCATING_READS),
+            (hides_by_landlock, ATTRIBUTES_BY_PATH),
+            (host.is_root && keeps(Guarantee::Syscalls), SET_UID_FILES),
+        ];
+        let guards =
+            traps.clauses().chain(side_doors.into_iter().filter(|it| it.0).flat_map(|it| it.1));
         let (filter, for_command) =
             Filter::new(Arch::NATIVE, &policy.syscalls, keeps(Guarantee::Syscalls), guards)?;
         let grants = if bare {
@@ -171,12 +175,12 @@ fn check(policy: &Policy, setup: &Setup, host: &Host, traps: Traps) -> Result<()
         ENABLE_LANDLOCK,
     )?;
     let cause =
-        "without Landlock, a file given as standard input could be opened again for writing";
+        "without Landlock, a device given as a standard stream could be opened again for writing";
     require(
         Guarantee::Files,
         has_landlock || setup.guarded_streams.is_empty(),
         &cause,
-        "pipe the file in",
+        "use a pipe",
     )?;
     if setup.layers.values().any(|layer| layer.directory.is_none()) && host.release < (6, 6) {
         return Err(ErrorKind::Unsupported

@@ -83,7 +83,8 @@ pub fn without_mounts(policy: &Policy, scratch: Option<&Path>, list: List) -> Ve
 fn leaves(rule: &Rule, policy: &Policy) -> Rights {
     match rule.access {
         // A file's name is no secret: only its contents.
-        Access::Deny | Access::Socket if !rule.is_directory() => Rights::LIST,
+        Access::Deny if !rule.is_directory() => Rights::LIST,
+        Access::Socket => of(Access::Read, policy),
         // What has no host directory behind it takes nothing away from one.
         Access::Scratch | Access::Empty if rule.node.is_none() => Rights::all(),
         Access::Scratch => Rights::empty(),

@@ -135,6 +135,25 @@ const READS: &[Clause] = &[
 /// io_uring does all of the above without a system call to see.
 const IO_URING: &[Clause] = &[shut("io_uring_setup", &[], ENOSYS)];
 
+/// Landlock does not keep a hidden file's attributes from being read by its path.
+pub const ATTRIBUTES_BY_PATH: &[Clause] =
+    &[shut("getxattr lgetxattr listxattr llistxattr getxattrat listxattrat", &[], EOPNOTSUPP)];
+
+const fn is_set_uid(argument: u8) -> Test {
+    Test::has_any(argument, S_ISUID as c_int)
+}
+
+const CREATING: c_int = O_CREAT | O_TMPFILE & !O_DIRECTORY;
+
+/// A set-user-id file of root's would make root of whoever ran it on the host.
+pub const SET_UID_FILES: &[Clause] = &[
+    shut("chmod fchmod creat mknod", &[is_set_uid(1)], EPERM),
+    shut("fchmodat fchmodat2 mknodat", &[is_set_uid(2)], EPERM),
+    shut("open", &[is_set_uid(2), Test::has_any(1, CREATING)], EPERM),
+    shut("openat", &[is_set_uid(3), Test::has_any(2, CREATING)], EPERM),
+    shut("openat2", &[], ENOSYS),
+];
+
 /// Before Landlock ABI 3, nothing else stops an open for reading from emptying the file.
 pub const TRUNCATING_READS: &[Clause] = &[
     shut("open", &[Test::masked(1, O_ACCMODE | O_TRUNC, O_TRUNC)], EACCES),

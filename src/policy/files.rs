@@ -123,10 +123,12 @@ impl Files {
             || self.fixed_links.iter().any(|link| link.starts_with(path))
     }
 
-    /// A denied or protected path, inside a grant, where the host has put another file since.
+    /// A path with a narrower rule than the grant around it, where the host has put another file since.
     pub fn replaced(&self) -> Option<&PathBuf> {
-        let restricted =
-            self.rules.iter().filter(|(_, it)| matches!(it.access, Access::Deny | Access::Protect));
+        let restricted = self
+            .rules
+            .iter()
+            .filter(|(_, it)| matches!(it.access, Access::Deny | Access::Protect | Access::Read));
         let mut covered = restricted.filter(|(path, rule)| {
             let around = path.parent().and_then(|dir| self.access(dir));
             around.is_some_and(|it| {

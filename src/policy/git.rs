@@ -78,6 +78,18 @@ impl Git {
                 && let Some(common) = vouching_repository(&own, cwd)
             {
                 grants.add(&common, Access::Read, Origin::implied("the git directory"), true)?;
+                // A run in a directory above could have forged both pointers, to have that
+                // directory pass for a repository. So only what is git's is shown of it.
+                for entry in
+                    entries(&common).filter(|it| !is_gits(it) && !cwd.starts_with(it.path()))
+                {
+                    grants.add(
+                        &entry.path(),
+                        Access::Deny,
+                        Origin::implied("no part of a git directory"),
+                        true,
+                    )?;
+                }
                 git.dirs.push(GitDir { has_worktree: true, path: own.clone() });
                 git.dirs.extend(
                     (common != own).then_some(GitDir { path: common, has_worktree: false }),
@@ -212,6 +224,34 @@ fn entries(dir: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     dir.read_dir().into_iter().flatten().flatten()
 }
 
+/// Whether `entry` of a git directory has a name and type that git gives to one.
+fn is_gits(entry: &DirEntry) -> bool {
+    let name = entry.file_name().to_string_lossy().into_owned();
+    let name = name.strip_suffix(".lock").unwrap_or(&name);
+    let directories = [
+        "worktrees",
+        "modules",
+        "hooks",
+        "info",
+        "branches",
+        "lfs",
+        "sequencer",
+        "rebase-merge",
+        "rebase-apply",
+    ];
+    let files = ["config", "config.worktree", "description", "gc.log"];
+    match entry.file_type() {
+        Ok(kind) if kind.is_dir() => DATA_TREES.contains(&name) || directories.contains(&name),
+        // What a link leads to is not granted by its being here.
+        Ok(kind) if kind.is_symlink() => true,
+        _ => {
+            [&SHARED_FILES[..], &WORKTREE_FILES, &files].concat().contains(&name)
+                || name.ends_with("MSG")
+                || name.starts_with("sharedindex.")
+        }
+    }
+}
+
 /// The repository whose config and hooks the git directory `dir` shares.
 pub fn common_dir(dir: &Path) -> PathBuf {
     pointed_at(&dir.join("commondir")).unwrap_or_else(|| dir.to_owned())
@@ -232,14 +272,21 @@ fn hooks_and_includes(dir: &Path, tree: &Path) -> Vec<PathBuf> {
     let links: Vec<_> = hooks.iter().flat_map(|dir| entries(dir)).filter(is_link).collect();
     let named = configs.into_iter().chain(hooks).chain(links.iter().map(DirEntry::path));
     let is_elsewhere = |real: PathBuf| !real.starts_with(&common) && !tree.starts_with(&real);
-    named.filter(|path| path.canonicalize().is_ok_and(is_elsewhere)).collect()
+    named.filter(|path| real_or_closed(path).is_some_and(is_elsewhere)).collect()
 }
 
 /// The real path that the pointer file `file` names.
 fn pointed_at(file: &Path) -> Option<PathBuf> {
     let text = read_text(file).ok()?;
     let text = text.strip_prefix("gitdir:").unwrap_or(&text).trim();
-    file.parent()?.join(text).canonicalize().ok()
+    real_or_closed(&file.parent()?.join(text))
+}
+
+/// A path behind a closed directory is kept as it is, for protecting it to fail: a run could have
+/// closed that directory in order to open it again later.
+fn real_or_closed(path: &Path) -> Option<PathBuf> {
+    let is_closed = |error: std::io::Error| error.kind() == std::io::ErrorKind::PermissionDenied;
+    path.canonicalize().map_or_else(|error| is_closed(error).then(|| path.to_owned()), Some)
 }
 
 /// The repository that `own` belongs to, if `own` points back at `worktree`. A run can write the

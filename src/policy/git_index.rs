@@ -1,5 +1,6 @@
 //! Checking the two files of a git directory whose contents decide what a later `git` obeys.
 
+use super::cache;
 use super::git::{GitWrite, common_dir, setting};
 use rustix::fs::{Mode, OFlags};
 use std::collections::HashSet;
@@ -42,19 +43,31 @@ pub fn may_replace(path: &Path, kind: GitWrite, contents: &[u8]) -> bool {
 }
 
 /// The paths of the submodules in the index of the git directory `dir`.
-pub fn submodules(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    standing(dir).into_iter().filter_map(|entrance| match entrance {
-        Entrance::Submodule(path) => Some(OsString::from_vec(path).into()),
-        Entrance::Sparse(..) => None,
-    })
+pub fn submodules(dir: &Path) -> Vec<PathBuf> {
+    let list = || {
+        let paths = standing(dir).into_iter().filter_map(|entrance| match entrance {
+            Entrance::Submodule(path) => Some(path),
+            Entrance::Sparse(..) => None,
+        });
+        Vec::from_iter(paths).join(&0)
+    };
+    let Some(file) = open(dir) else { return Vec::new() };
+    // Remembered, so that a launch does not cost more in a larger checkout.
+    let listed = cache::recall_or("submodules", dir, &file, || Ok(list()))
+        .map_or_else(|_| list(), |(listed, _)| listed);
+    let paths = listed.split(|&byte| byte == 0).filter(|path| !path.is_empty());
+    paths.map(|path| OsString::from_vec(path.into()).into()).collect()
+}
+
+fn open(dir: &Path) -> Option<File> {
+    // An earlier run may have made the directory, and put a pipe in the index's place.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::fs::open(dir.join("index"), flags, Mode::empty()).ok().map(File::from)
 }
 
 fn standing(dir: &Path) -> HashSet<Entrance> {
-    // An earlier run may have made the directory, and put a pipe in the index's place.
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = rustix::fs::open(dir.join("index"), flags, Mode::empty()).map(File::from);
     let mut index = Vec::new();
-    if let Ok(file) = file {
+    if let Some(file) = open(dir) {
         let length = file.metadata().map_or(0, |meta| meta.len().min(MAX_BYTES));
         index.reserve(length as usize);
         let _ = file.take(length).read_to_end(&mut index);

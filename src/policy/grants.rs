@@ -11,6 +11,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+const WHOLE: &str = "the grant of /";
+
 struct Wanted {
     at: Resolved,
     access: Access,
@@ -181,15 +183,17 @@ impl<'a> Grants<'a> {
     }
 
     /// Keeps the absolute `path` protected or denied, whatever the profiles say.
-    pub fn reserve(&mut self, path: &Path, access: Access, reason: &'static str) {
-        if let Ok(at) = self.resolver.resolve(path) {
-            self.reserved.push(Wanted {
-                at,
-                access,
-                origin: Origin::implied(reason),
-                optional: true,
-            });
+    pub fn reserve(&mut self, path: &Path, access: Access, reason: &'static str) -> Result<()> {
+        let origin = Origin::implied(reason);
+        match self.resolver.resolve(path) {
+            Ok(at) => self.reserved.push(Wanted { at, access, origin, optional: true }),
+            Err(error) if self.is_untrusted(path) && could_be_opened_up(path) => {
+                return Err(error)
+                    .or_refuse(ErrorKind::Policy, format_args!("{origin}: {}", quoted(path)));
+            }
+            Err(_) => {}
         }
+        Ok(())
     }
 
     /// Forgets every `deny` and `protect`.
@@ -200,6 +204,8 @@ impl<'a> Grants<'a> {
     pub fn settle(mut self) -> Result<Files> {
         let mut files = Files::default();
         let (mut protected, mut diverted, mut scratch) = (Vec::new(), Vec::new(), Vec::new());
+        // The root comes last, so that a rule for a directory at the top is the more specific.
+        self.wanted.sort_by_key(|wanted| wanted.at.path.as_os_str() == "/");
         for wanted in std::mem::take(&mut self.wanted) {
             let through_untrusted = wanted.at.links.iter().any(|(link, _)| self.is_untrusted(link));
             match wanted.access {
@@ -271,10 +277,11 @@ fn grant(files: &mut Files, wanted: Wanted) -> Result<()> {
             let (path, Ok(meta)) = (entry.path(), entry.metadata()) else { continue };
             if let Ok(target) = path.read_link() {
                 files.links.insert(path, target);
-            } else if entry.file_name() != "proc" {
+            } else if entry.file_name() != "proc"
+                && files.rules.get(&path).is_none_or(|it| it.origin.is_implied_by(WHOLE))
+            {
                 let rule = Rule { node: Some((&meta).into()), ..wanted.rule() };
-                // As a default, so that a rule for the directory itself is the more specific.
-                files.add(path, Rule { origin: Origin::implied("the grant of /"), ..rule });
+                files.add(path, Rule { origin: Origin::implied(WHOLE), ..rule });
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Layers and facts about the host become one [`Policy`]. Enforcement, `check`, `why` and
 //! `--explain` all read from it.
 
+mod cache;
 mod ceiling;
 mod describe;
 pub(crate) mod digest;
@@ -272,15 +273,15 @@ impl Policy {
             self.git.access = self.git.access.min(GitAccess::Read);
         } else {
             let profiles = layers.iter().filter_map(|layer| layer.file.clone());
-            let own = [std::env::current_exe().ok(), profile::config_dir(), digest::cache_dir()];
+            let own = [std::env::current_exe().ok(), profile::config_dir(), cache::directory()];
             for path in profiles.chain(own.into_iter().flatten()) {
-                grants.reserve(&self.caller.cwd.join(path), Access::Protect, OWN_FILES);
+                grants.reserve(&self.caller.cwd.join(path), Access::Protect, OWN_FILES)?;
             }
             for path in &self.exec.named {
-                grants.reserve(path, Access::Protect, "an allowed or pinned program");
+                grants.reserve(path, Access::Protect, "an allowed or pinned program")?;
             }
             for (path, access, reason) in &request.reserved {
-                grants.reserve(&self.caller.cwd.join(path), *access, reason);
+                grants.reserve(&self.caller.cwd.join(path), *access, reason)?;
             }
         }
         self.files = grants.settle()?;

@@ -195,6 +195,10 @@ pub fn disk_usage(dir: &Path) -> u64 {
     let (mut pending, mut total) = (vec![dir.to_owned()], 0);
     let mut linked = std::collections::HashSet::new();
     while let Some(dir) = pending.pop() {
+        // Too deep to be measured, so it could hold anything.
+        if dir.as_os_str().len() >= libc::PATH_MAX as usize {
+            return 1 << 61;
+        }
         for entry in dir.read_dir().into_iter().flatten().flatten() {
             let Ok(meta) = entry.metadata() else { continue };
             let is_new = meta.nlink() == 1 || linked.insert(meta.ino());

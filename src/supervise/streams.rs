@@ -107,6 +107,8 @@ pub struct Wiring {
     pub guarded: Vec<(u64, u64)>,
     /// Some stream is a descriptor of the caller's, for which a sandbox may need a rule.
     pub has_files: bool,
+    /// The sandbox was built before its streams were known.
+    is_for_session: bool,
 }
 
 impl Wiring {
@@ -115,9 +117,10 @@ impl Wiring {
         stdio: [Stdio; 3],
         policy: &Policy,
         scrubber: Option<&Scrubber>,
+        is_for_session: bool,
     ) -> io::Result<(Self, [Stream; 3])> {
         let limit = policy.limit(Limit::Output);
-        let mut wiring = Self { budget: Budget::new(limit), ..Self::default() };
+        let mut wiring = Self { budget: Budget::new(limit), is_for_session, ..Self::default() };
         let (mut relayed, is_relayed) = (None, limit.is_some() || scrubber.is_some());
         let mut connect = |number: usize, Stdio(source)| -> io::Result<Stream> {
             let file = match source {
@@ -195,9 +198,20 @@ impl Wiring {
             kind => {
                 let path =
                     std::fs::read_link(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()));
-                let is_granted = kind == FileType::RegularFile
-                    && path.is_ok_and(|it| policy.files.is_writable(&it));
-                self.guarded.extend((!is_granted || policy.is_staged).then(|| identity_of(&stat)));
+                let (is_file, path) = (kind == FileType::RegularFile, path.unwrap_or_default());
+                let is_granted = is_file && policy.files.is_writable(&path) && !policy.is_staged;
+                // /dev/stdin leads past the sandbox's mounts, to where only Landlock holds.
+                let is_exposed = || {
+                    !landlock_holds_files()
+                        || policy.files.writable_roots().any(|root| path.starts_with(root))
+                };
+                if is_file && !is_granted && (self.is_for_session || is_exposed()) {
+                    let (reader, mut writer) = io::pipe()?;
+                    std::thread::Builder::new()
+                        .spawn(move || io::copy(&mut File::from(file), &mut writer))?;
+                    return Ok(Stream::Descriptor(reader.into()));
+                }
+                self.guarded.extend((!is_granted).then(|| identity_of(&stat)));
             }
         }
         self.has_files = true;
@@ -235,6 +249,13 @@ impl Wiring {
         }
         Ok(Stream::Descriptor(writer.into()))
     }
+}
+
+fn landlock_holds_files() -> bool {
+    #[cfg(target_os = "linux")]
+    return crate::linux::host().landlock >= crate::plan::linux::ABI_TRUNCATE;
+    #[cfg(not(target_os = "linux"))]
+    true
 }
 
 #[allow(clippy::unnecessary_cast, reason = "the types differ between systems")]
