@@ -19,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 PEER = "network_peer.py"
 NAME, ADDRESS = "bench.example.com", "198.51.100.10"
 PYTHON = shutil.which("python3", path=os.defpath) or sys.executable
-ROUNDS = 7
+ROUNDS = 5
 
 Client = Callable[[str], float]
 
@@ -96,7 +96,7 @@ def compare(clients: dict[str, Client]) -> None:
         for name, time in times.items():
             print(f"  {name:18}{time:7.3f} ms  {time - times['direct']:+.3f} ms")
     print("1,000 connections open at once, each with a round trip")
-    for name, time in medians(clients, "crowd", rounds=3).items():
+    for name, time in medians(clients, "crowd", rounds=1).items():
         print(f"  {name:18}{time:7.0f} ms")
 
 

@@ -17,7 +17,7 @@ from functools import partial
 from urllib.parse import unquote, urlsplit
 
 DOWNLOAD, UPLOAD, PING, CROWD = range(7001, 7005)
-CHUNK, CHUNKS = bytes(1 << 20), 512
+CHUNK, CHUNKS = bytes(1 << 20), 256
 PINGS, CROWD_SIZE = 100, 1000
 PATIENCE = 60
 
