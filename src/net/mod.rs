@@ -8,6 +8,7 @@ mod proxy;
 mod relay;
 #[cfg(target_os = "linux")]
 mod splice;
+mod threads;
 mod tls;
 mod upstream;
 
@@ -24,6 +25,7 @@ use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use threads::Threads;
 
 const MAX_LISTED: usize = 1000;
 /// What a run that is out of time is still given to deliver its last data.
@@ -67,6 +69,7 @@ pub struct Gateway {
     answers: Mutex<HashMap<String, bool>>,
     pub names: dns::Names,
     links: Links,
+    threads: Threads,
     began: Instant,
     made: AtomicU64,
     was_capped: AtomicBool,
@@ -78,9 +81,20 @@ impl Gateway {
         journal: Arc<Journal>,
         approver: Option<Approver>,
     ) -> Arc<Self> {
-        let (answers, names, links, made, was_capped) = Default::default();
+        let (answers, names, links, threads, made, was_capped) = Default::default();
         let began = Instant::now();
-        Arc::new(Self { policy, journal, approver, answers, names, links, began, made, was_capped })
+        Arc::new(Self {
+            policy,
+            journal,
+            approver,
+            answers,
+            names,
+            links,
+            threads,
+            began,
+            made,
+            was_capped,
+        })
     }
 
     fn deny(&self, verdict: Verdict) {
@@ -174,18 +188,23 @@ impl Gateway {
             }
             gateway.links.retire(id);
         };
-        if relay::thread().spawn(serve).is_err() {
+        if self.threads.run(serve).is_none() {
             link.abort();
             self.links.retire(id);
         }
     }
 
-    fn serve(&self, link: &Link, route: Route, tell: impl FnOnce(Result<(), Errno>)) -> Option<()> {
+    fn serve(
+        &self,
+        link: &Arc<Link>,
+        route: Route,
+        tell: impl FnOnce(Result<(), Errno>),
+    ) -> Option<()> {
         let (host, port, request) = match route {
             Route::Published(port, outside) => {
                 link.begin(format!("published:{port}"), &[]);
                 link.connect(Arc::into_inner(outside)?);
-                return link.relay(|| Some(Vec::new()));
+                return link.relay(&self.threads, || Some(Vec::new()));
             }
             Route::To(host, port) => (host, port, None),
             Route::Proxy => {
@@ -204,7 +223,7 @@ impl Gateway {
         if opened.is_err() {
             return request.map(|_| link.stop_sending());
         }
-        link.relay(|| {
+        link.relay(&self.threads, || {
             let mut first = request.map(|request| request.payload).unwrap_or_default();
             let Host::Name(name) = &host else { return Some(first) };
             match tls::check_server_name(&link.inside, &mut first, name) {

@@ -1,17 +1,14 @@
 //! Moving the bytes of one connection in both directions.
 
+use super::threads::Threads;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 const BUFFER: usize = 32 << 10;
-
-pub fn thread() -> std::thread::Builder {
-    std::thread::Builder::new().stack_size(256 << 10)
-}
 
 /// The usual soft limit of 1024 would hold only 500 connections.
 pub fn make_room_for_descriptors() {
@@ -61,22 +58,27 @@ impl Link {
 
     /// Relays until both sides are done. `opening` gives the first bytes to send, or refuses; the
     /// other direction does not wait for it, so a server can speak first.
-    pub fn relay(&self, opening: impl FnOnce() -> Option<Vec<u8>>) -> Option<()> {
+    pub fn relay(
+        self: &Arc<Self>,
+        threads: &Threads,
+        opening: impl FnOnce() -> Option<Vec<u8>>,
+    ) -> Option<()> {
         let outside = self.outside.get()?;
         self.ends().try_for_each(|end| end.set_nodelay(true)).ok()?;
-        std::thread::scope(|scope| {
-            let receive = || self.pump(outside, &self.inside, &self.received);
-            thread().spawn_scoped(scope, receive).ok()?;
-            match opening().filter(|first| { outside }.write_all(first).is_ok()) {
-                Some(first) => {
-                    self.sent.fetch_add(first.len() as u64, Relaxed);
-                    self.pump(&self.inside, outside, &self.sent);
-                }
-                None => self.abort(),
+        let (link, (done, is_done)) = (self.clone(), mpsc::sync_channel(1));
+        threads.run(move || {
+            link.outside.get().inspect(|outside| link.pump(outside, &link.inside, &link.received));
+            let _ = done.send(());
+        })?;
+        match opening().filter(|first| { outside }.write_all(first).is_ok()) {
+            Some(first) => {
+                self.sent.fetch_add(first.len() as u64, Relaxed);
+                self.pump(&self.inside, outside, &self.sent);
             }
-            self.stop_sending();
-            Some(())
-        })
+            None => self.abort(),
+        }
+        self.stop_sending();
+        is_done.recv().ok()
     }
 
     fn pump(&self, from: &TcpStream, to: &TcpStream, count: &AtomicU64) {
