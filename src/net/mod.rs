@@ -4,12 +4,12 @@
 mod dial;
 pub mod dns;
 mod links;
-mod proxy;
+pub mod proxy;
 mod relay;
 #[cfg(target_os = "linux")]
 mod splice;
 mod threads;
-mod tls;
+pub mod tls;
 mod upstream;
 
 use crate::journal::{Journal, lock};
