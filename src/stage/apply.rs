@@ -3,8 +3,6 @@
 
 use super::manifest::{Entry, Layer, State};
 use super::tree::{self, Unlocked};
-use crate::policy::git::GitWrite;
-use crate::policy::git_index;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use std::collections::HashSet;
 use std::fs::File;
@@ -13,24 +11,24 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 /// Where a file is written before it takes its name.
-const ARRIVING: &str = ".stockade-arriving";
+pub const ARRIVING: &str = ".stockade-arriving";
 
 /// One change to make.
 pub struct Step<'a> {
     pub layer: &'a Layer,
     pub entry: &'a Entry,
     /// The layer's directory, and the new file in it.
-    pub upper: &'a Path,
-    pub source: PathBuf,
+    upper: PathBuf,
+    source: PathBuf,
     /// What the real tree has now.
     pub now: Option<State>,
 }
 
 impl<'a> Step<'a> {
-    pub fn new(layer: &'a Layer, entry: &'a Entry, upper: &'a Path) -> io::Result<Self> {
+    pub fn new(layer: &'a Layer, entry: &'a Entry, upper: &Path) -> io::Result<Self> {
         let (root, path) = (&layer.root.0, &entry.path.0);
         let source = upper.join(path.strip_prefix(root).map_err(io::Error::other)?);
-        Ok(Self { layer, entry, upper, source, now: tree::current(root, path)? })
+        Ok(Self { layer, entry, upper: upper.into(), source, now: tree::current(root, path)? })
     }
 
     pub fn path(&self) -> &'a Path {
@@ -42,31 +40,28 @@ impl<'a> Step<'a> {
     }
 
     /// Whether the path is no longer as the run found it.
-    pub fn conflicts(&self) -> bool {
+    fn conflicts(&self) -> bool {
         let [was, is, will_be] =
             [self.entry.before, self.now, self.entry.after].map(State::is_directory);
-        let is_half_done = is && will_be || self.now.is_none() && was != will_be;
-        !self.is_done() && !is_half_done && (self.now != self.entry.before || self.entry.is_stale)
+        // An apply removes before it makes, and opens a directory up while it works in it.
+        let is_half_done = self.entry.is_applying
+            && (is && (was || will_be) || self.now.is_none() && was != will_be);
+        !is_half_done && (self.now != self.entry.before || self.entry.is_stale)
+    }
+
+    fn way_to_source(&self) -> io::Result<Unlocked> {
+        Unlocked::way_to(&self.upper, &self.source)
+            .ok_or_else(|| io::Error::other("the stage has changed while it was open"))
     }
 
     /// The new contents: a file's bytes up to `most`, or a link's text.
     pub fn contents(&self, most: u64) -> io::Result<Vec<u8>> {
-        let _unlocked = Unlocked::reach(self.upper, &self.source);
-        if !tree::is_reachable(self.upper, &self.source) {
-            return Err(io::Error::other("the stage has been tampered with"));
-        }
+        let _way = self.entry.after.map(|_| self.way_to_source()).transpose()?;
         read(&self.source, self.entry.after, most)
     }
 
-    /// Whether it may be applied at all.
-    pub fn is_permitted(&self) -> bool {
-        self.layer.permits(self.entry)
-            && match self.layer.git().write(self.path()) {
-                Some(kind @ (GitWrite::Head | GitWrite::Index)) if !self.is_done() => self
-                    .contents(git_index::MAX_BYTES)
-                    .is_ok_and(|new| git_index::may_replace(self.path(), kind, &new)),
-                _ => true,
-            }
+    pub fn way_to_real(&self) -> Option<Unlocked> {
+        Unlocked::way_to(&self.layer.root.0, self.path())
     }
 
     fn must_remove(&self) -> bool {
@@ -80,6 +75,7 @@ impl<'a> Step<'a> {
     ) -> io::Result<()> {
         let (parent, name) =
             self.path().parent().zip(self.path().file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let _way = self.way_to_real();
         let dir = tree::open_directory(parent)?;
         let mut unlocked = Unlocked::default();
         unlocked.add(parent, if parent.starts_with(&self.layer.root.0) { 0o300 } else { 0 });
@@ -114,8 +110,7 @@ impl<'a> Step<'a> {
         let State::File { mode, .. } = after else {
             return Ok(fs::symlinkat(self.contents(u64::MAX)?, dir, ARRIVING)?);
         };
-        self.contents(0)?;
-        let _unlocked = Unlocked::reach(self.upper, &self.source);
+        let _way = self.way_to_source()?;
         let mut source = tree::open(&self.source)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mut file = File::from(fs::openat(dir, ARRIVING, flags, Mode::RUSR | Mode::WUSR)?);
@@ -126,6 +121,7 @@ impl<'a> Step<'a> {
 
     fn finish_directory(&self) -> io::Result<()> {
         let Some(State::Directory { mode }) = self.entry.after else { return Ok(()) };
+        let _way = self.way_to_real();
         tree::open_directory(self.path())?;
         // A shared directory's set-group-id bit is the host's business.
         let inherited =
@@ -157,19 +153,13 @@ pub fn conflicts(steps: &[Step]) -> io::Result<Vec<PathBuf>> {
         (paths(&|it| it.must_remove()), paths(&|it| State::is_directory(it.entry.after)));
     let mut found = Vec::new();
     for step in steps.iter().filter(|step| !step.is_done()) {
-        let has_parent = || {
-            step.path().parent().is_some_and(|it| made.contains(it))
-                || tree::is_reachable(&step.layer.root.0, step.path())
-        };
-        if step.conflicts() || step.entry.after.is_some() && !has_parent() {
+        let way = step.way_to_real();
+        let has_parent = way.is_some() || step.path().parent().is_some_and(|it| made.contains(it));
+        if step.conflicts() || step.entry.after.is_some() && !has_parent {
             found.push(step.path().to_owned());
         } else if step.must_remove() && State::is_directory(step.now) {
-            let inside = step
-                .path()
-                .read_dir()?
-                .map(|entry| Ok(entry?.path()))
-                .collect::<io::Result<Vec<_>>>()?;
-            found.extend(inside.into_iter().filter(|path| !removed.contains(&**path)));
+            let inside = tree::names(step.path())?.into_iter().map(|name| step.path().join(name));
+            found.extend(inside.filter(|path| !removed.contains(&**path)));
         }
     }
     Ok(found)
@@ -178,9 +168,7 @@ pub fn conflicts(steps: &[Step]) -> io::Result<Vec<PathBuf>> {
 /// `steps` are in the order of their layers' entries.
 pub fn carry_out(steps: &[Step]) -> io::Result<()> {
     let to_do = || steps.iter().filter(|step| !step.is_done());
-    let naming = |step: &Step, result: io::Result<()>| {
-        result.map_err(|error| io::Error::other(format!("{}: {error}", step.path().display())))
-    };
+    let naming = |step: &Step, result| tree::naming(step.path(), result);
     to_do()
         .rev()
         .filter(|step| step.must_remove())

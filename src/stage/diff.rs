@@ -43,17 +43,15 @@ fn describe(state: State) -> String {
     }
 }
 
-pub fn change(step: &Step) -> io::Result<Change> {
+pub fn change(step: &Step, conflict: bool) -> io::Result<Change> {
     let protected = !step.is_permitted();
     let text = |bytes: Vec<u8>| {
         String::from_utf8(bytes).ok().filter(|it| it.len() as u64 <= MAX_TEXT && !it.contains('\0'))
     };
-    let old =
-        text(read(step.path(), step.now.filter(|_| !protected), MAX_TEXT + 1).unwrap_or(vec![0]));
-    let diff = old.zip(text(
-        step.contents(MAX_TEXT + 1)
-            .or_else(|error| step.entry.after.map_or(Ok(Vec::new()), |_| Err(error)))?,
-    ));
+    let old = step.way_to_real().map_or(Ok(Vec::new()), |_way| {
+        read(step.path(), step.now.filter(|_| !protected), MAX_TEXT + 1)
+    });
+    let diff = old.ok().and_then(text).zip(text(step.contents(MAX_TEXT + 1)?));
     Ok(Change {
         path: step.path().to_string_lossy().into_owned(),
         kind: match (step.now, step.entry.after) {
@@ -70,7 +68,7 @@ pub fn change(step: &Step) -> io::Result<Change> {
                 .unified_diff()
                 .to_string()
         }),
-        conflict: step.conflicts(),
+        conflict,
         protected,
     })
 }

@@ -1,11 +1,13 @@
 //! `stage.json`: what a stage covers, and the changes in it. docs/staging.md describes the format.
 
-use crate::policy::git::{Git, GitDir, GitWrite};
+use super::tree;
+use crate::policy::git::{Git, GitDir};
 use crate::profile::{Digest, GitAccess};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
@@ -50,9 +52,12 @@ pub struct Layer {
     pub root: StoredPath,
     /// Never written by `apply`.
     pub protected: BTreeSet<StoredPath>,
+    /// Not written either, by whoever has the stage open now.
+    #[serde(skip)]
+    pub withheld: BTreeSet<StoredPath>,
     /// Git directories, of which only what a commit writes is applied, and whether each has a worktree.
     pub git: Vec<(StoredPath, bool)>,
-    /// Parents come before their children.
+    /// Every path that the layer covers. Parents come before their children.
     pub entries: Vec<Entry>,
 }
 
@@ -64,6 +69,17 @@ pub struct Entry {
     pub after: Option<State>,
     /// The real file was changed while the run had its own copy.
     pub is_stale: bool,
+    /// The layer hides all that the real tree has below this.
+    pub is_opaque: bool,
+    /// An apply began on this and may not have finished.
+    pub is_applying: bool,
+}
+
+impl Entry {
+    /// False for a path that is in the layer only as a copy, such as the directory of a new file.
+    pub fn is_change(&self) -> bool {
+        self.before != self.after || self.is_applying
+    }
 }
 
 /// What is at a path.
@@ -99,21 +115,31 @@ impl Layer {
         });
         Git { access: GitAccess::Commit, dirs: dirs.collect() }
     }
+}
 
-    /// Whether `entry` is one that `apply` may make.
-    pub fn permits(&self, entry: &Entry) -> bool {
-        let (path, git): (&Path, _) = (&entry.path.0, self.git());
-        let is_kept = State::is_directory(entry.before) && State::is_directory(entry.after);
-        let mut fixed = self.protected.iter().chain(self.git.iter().map(|(dir, _)| dir));
-        let is_git_data = || match (git.write(path), entry.after) {
-            (Some(GitWrite::Data { .. }), None) | (Some(_), Some(State::File { .. })) => true,
-            (write, after) => {
-                write == Some(GitWrite::Data { directory: true }) && State::is_directory(after)
-            }
-        };
-        path.starts_with(&self.root.0)
-            && (is_kept || path != self.root.0 && !fixed.any(|fixed| fixed.0.starts_with(path)))
-            && !self.protected.iter().any(|protected| path.starts_with(&protected.0))
-            && (git.dir_of(path).is_none() || is_git_data())
+impl Manifest {
+    pub fn read(path: &Path) -> io::Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: String,
+            version: u32,
+        }
+        let mut bytes = Vec::new();
+        if tree::look(path)?.is_some_and(|meta| meta.is_file()) {
+            tree::open(path)?.take(1 << 30).read_to_end(&mut bytes)?;
+        }
+        let header = serde_json::from_slice::<Header>(&bytes).ok();
+        Err(io::Error::other(match header.filter(|header| header.format == FORMAT) {
+            Some(Header { version: VERSION, .. }) => return Ok(serde_json::from_slice(&bytes)?),
+            Some(Header { version, .. }) => format!(
+                "it is in format {version}, and this stockade reads format {VERSION}; use a newer one"
+            ),
+            None => "it is not a stage, and only an empty directory can become one".into(),
+        }))
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = &Path> {
+        let entries = self.layers.iter().flat_map(|layer| &layer.entries);
+        entries.filter(|entry| entry.is_change()).map(|entry| &*entry.path.0)
     }
 }

@@ -1,127 +1,141 @@
 //! Listing what an overlay's upper directory changes. Only it is walked, and of the real tree only
 //! what it hides, so the cost follows the size of the change.
 
+use super::apply::ARRIVING;
 use super::manifest::{Entry, Layer, State, StoredPath};
 use super::tree::{self, Unlocked};
 use crate::policy::paths::Node;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::Metadata;
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 
-/// More than a tick of the clock that stamps files.
-const TICK: i64 = 20_000_000;
-
+#[derive(Default)]
 struct Scan {
     began: i64,
     earlier: HashMap<PathBuf, Entry>,
     entries: Vec<Entry>,
+    /// Which entries began as copies of real files, yet have none under them.
+    orphans: Vec<usize>,
+    /// Whether this run took any real file from its place.
+    has_removal: bool,
+    pending: Vec<Pair>,
+    unlocked: Unlocked,
 }
 
 /// One path, as the two trees have it.
 struct Pair {
-    upper: PathBuf,
+    /// Absent if the layer has no directory above this.
+    upper: Option<PathBuf>,
     real: PathBuf,
-    /// The real tree has a directory above this, so it may have something here.
-    may_exist: bool,
-    /// Since when a directory above has hidden all that the real tree has here.
-    hidden_since: Option<i64>,
+    above: Above,
+}
+
+/// What is known of a path's directory.
+#[derive(Clone, Copy, Default)]
+struct Above {
+    is_real: bool,
+    /// The real one has changed since the run began.
+    is_touched: bool,
+    /// The layer hides all that is in it, and did so at the last scan.
+    is_opaque: bool,
+    was_opaque: bool,
 }
 
 /// Brings `layer`'s entries up to date with `upper`, after a run that `began` then.
 pub fn rescan(layer: &mut Layer, upper: &Path, began: i64) -> io::Result<()> {
+    for dir in [upper, &layer.root.0] {
+        tree::naming(dir, tree::open_directory(dir))?;
+    }
     let earlier = layer.entries.iter().map(|entry| (entry.path.0.clone(), entry.clone())).collect();
-    let mut scan = Scan { began, earlier, entries: Vec::new() };
+    let above = Above { is_real: true, ..Above::default() };
     // Not by recursion: a run chooses how deep its tree is.
-    let mut pending = vec![Pair {
-        upper: upper.into(),
-        real: layer.root.0.clone(),
-        may_exist: true,
-        hidden_since: None,
-    }];
-    let mut unlocked = Unlocked::default();
-    while let Some(pair) = pending.pop() {
-        scan.visit(&pair, &mut pending, &mut unlocked)
-            .map_err(|error| io::Error::other(format!("{}: {error}", pair.real.display())))?;
+    let pending = vec![Pair { upper: Some(upper.into()), real: layer.root.0.clone(), above }];
+    let mut scan = Scan { began, earlier, pending, ..Scan::default() };
+    while let Some(pair) = scan.pending.pop() {
+        tree::naming(&pair.real, scan.visit(&pair))?;
+    }
+    // The user deleted the original, unless the run renamed the copy. It cannot rename directories.
+    for index in scan.orphans {
+        let entry = &mut scan.entries[index];
+        entry.is_stale = !scan.has_removal || State::is_directory(entry.after);
     }
     layer.entries = scan.entries;
     Ok(())
 }
 
 impl Scan {
-    fn visit(
-        &mut self,
-        pair: &Pair,
-        pending: &mut Vec<Pair>,
-        unlocked: &mut Unlocked,
-    ) -> io::Result<()> {
-        let upper = if pair.upper.as_os_str().is_empty() { None } else { tree::look(&pair.upper)? };
-        let real = if pair.may_exist { tree::look(&pair.real)? } else { None };
-        let since = pair
-            .hidden_since
-            .into_iter()
-            .chain(upper.as_ref().map(|meta| self.covering_since(meta)))
-            .min()
-            .unwrap_or(self.began);
-        // A deletion is a device node in the layer, so it and other special files come to nothing.
-        let after = upper
-            .as_ref()
-            .map(|meta| tree::state(&pair.upper, meta))
-            .transpose()?
-            .filter(|it| *it != State::Special);
+    fn visit(&mut self, pair: &Pair) -> io::Result<()> {
+        let (copy, above) = (pair.upper.as_deref().unwrap_or("".as_ref()), pair.above);
+        let upper = tree::look(copy)?;
+        let real = if above.is_real { tree::look(&pair.real)? } else { None };
         let now = real.as_ref().map(|meta| tree::state(&pair.real, meta)).transpose()?;
-        if now != after {
-            let was_touched = real.as_ref().is_some_and(|meta| {
-                !meta.is_dir() && Node::stamp(meta.ctime(), meta.ctime_nsec()) > since
-            });
-            let (before, is_stale) = self
-                .earlier
-                .get(&pair.real)
-                .map_or((now, was_touched), |it| (it.before, it.is_stale));
-            self.entries.push(Entry {
-                path: StoredPath(pair.real.clone()),
-                before,
-                after,
-                is_stale,
-            });
-        } else if pair.hidden_since.is_none() && upper.as_ref().is_some_and(|meta| !meta.is_dir()) {
-            // Opening a file for writing copies it. Left here, the copy would hide later edits.
-            let _ = std::fs::remove_file(&pair.upper);
-        }
-        let (is_directory, may_exist) = (State::is_directory(after), State::is_directory(now));
-        let mut names = BTreeSet::new();
-        let mut add_names = |dir: &Path| {
-            dir.read_dir()?.try_for_each(|entry| entry.map(|it| _ = names.insert(it.file_name())))
-        };
+        // A deletion is a device node in the layer. A special file that the run made comes to nothing.
+        let after = upper.as_ref().filter(|meta| !meta.file_type().is_char_device());
+        let after = after.map(|meta| tree::state(copy, meta)).transpose()?;
+        let after = after.filter(|&it| it != State::Special || now == Some(it));
+        let (is_directory, is_real) = (State::is_directory(after), State::is_directory(now));
         if is_directory {
-            unlocked.add(&pair.upper, 0o500);
-            add_names(&pair.upper)?;
+            self.unlocked.add(copy, 0o500);
         }
-        let mut mark = [0; 1];
-        let is_opaque = !is_directory
-            || rustix::fs::lgetxattr(&pair.upper, "user.overlay.opaque", &mut mark).is_ok()
-                && mark == *b"y";
-        let hidden_since = pair.hidden_since.or(is_opaque.then_some(since));
-        if may_exist && hidden_since.is_some() {
-            add_names(&pair.real)?;
+        let is_touched = real.as_ref().is_some_and(|meta| self.is_touched(meta));
+        let is_opaque =
+            above.is_opaque || !is_directory || mark(copy, "opaque").is_some_and(|it| it == b"y");
+        let path = StoredPath(pair.real.clone());
+        let mut entry =
+            Entry { path, before: now, after, is_stale: false, is_opaque, is_applying: false };
+        let earlier = self.earlier.remove(&pair.real);
+        match &earlier {
+            Some(earlier) => carry_over(earlier, &mut entry),
+            None if now.is_some() => {
+                entry.is_stale = now != after && (is_touched || above.was_opaque);
+                self.has_removal |= after.is_none();
+            }
+            None if above.is_touched
+                && upper.is_some_and(|meta| meta.is_dir() || meta.nlink() == 1)
+                && mark(copy, "origin").is_some() =>
+            {
+                self.orphans.push(self.entries.len())
+            }
+            None => {}
         }
-        pending.extend(names.into_iter().rev().map(|name| Pair {
-            upper: if is_directory { pair.upper.join(&name) } else { PathBuf::new() },
+        self.entries.push(entry);
+
+        let mut names = BTreeSet::from_iter(if is_directory { tree::names(copy)? } else { vec![] });
+        if is_real {
+            self.unlocked.add(&pair.real, 0o100);
+        }
+        if is_real && is_opaque {
+            names.extend(tree::names(&pair.real)?.into_iter().filter(|name| name != ARRIVING));
+        }
+        let was_opaque = earlier.map_or(above.was_opaque, |it| it.is_opaque);
+        self.pending.extend(names.into_iter().rev().map(|name| Pair {
+            upper: is_directory.then(|| copy.join(&name)),
             real: pair.real.join(name),
-            may_exist,
-            hidden_since,
+            above: Above { is_real, is_touched, is_opaque, was_opaque },
         }));
         Ok(())
     }
 
-    /// The start of the run that made this entry of the layer, or some time after it.
-    fn covering_since(&self, upper: &Metadata) -> i64 {
-        let birth = upper.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-        let made = birth.map_or(Node::stamp(upper.ctime(), upper.ctime_nsec()), |birth| {
-            birth.as_nanos() as i64
-        });
-        if made + TICK < self.began { made } else { self.began }
+    fn is_touched(&self, real: &Metadata) -> bool {
+        Node::stamp(real.ctime(), real.ctime_nsec()) > self.began
     }
+}
+
+/// A change is measured from what the real tree had when it was first made, until the real tree
+/// catches up with the layer.
+fn carry_over(earlier: &Entry, entry: &mut Entry) {
+    let has_caught_up = entry.before == earlier.after;
+    if !(has_caught_up && (earlier.is_applying || entry.after != earlier.after)) {
+        (entry.before, entry.is_stale) = (earlier.before, earlier.is_stale);
+        entry.is_applying = earlier.is_applying;
+    }
+}
+
+/// One of the attributes in which overlayfs keeps its notes.
+fn mark(path: &Path, name: &str) -> Option<Vec<u8>> {
+    let mut value = [0; 256];
+    let length = rustix::fs::lgetxattr(path, format!("user.overlay.{name}"), &mut value).ok()?;
+    Some(value[..length].into())
 }

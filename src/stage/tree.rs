@@ -4,7 +4,9 @@ use super::manifest::State;
 use crate::policy::digest;
 use crate::policy::paths::is_missing;
 use crate::profile::Digest;
+use crate::text::quoted;
 use rustix::fs::{Mode, OFlags, openat};
+use std::ffi::OsString;
 use std::fs::{File, Metadata, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,6 +15,8 @@ use std::path::{Path, PathBuf};
 
 /// Set-id bits are no part of what is compared or applied.
 const PERMISSIONS: u32 = 0o1777;
+/// A run can make a sparse file of any size in no time.
+const MOST_HASHED: u64 = 1 << 30;
 
 /// Files whose owner has been given back rights that a run took away, until this is dropped.
 #[derive(Default)]
@@ -21,7 +25,9 @@ pub struct Unlocked(Vec<(PathBuf, u32)>);
 impl Unlocked {
     pub fn add(&mut self, path: &Path, rights: u32) {
         let Ok(meta) = path.symlink_metadata() else { return };
+        // No mode keeps root out.
         if !meta.is_symlink()
+            && !rustix::process::geteuid().is_root()
             && meta.mode() & rights != rights
             && set_mode(path, meta.mode() | rights).is_ok()
         {
@@ -29,14 +35,17 @@ impl Unlocked {
         }
     }
 
-    /// Opens the way down from `top` to `path`, and `path` itself for reading.
-    pub fn reach(top: &Path, path: &Path) -> Self {
+    /// Opens the way down from `top` to `path`, unless something on it is not a directory.
+    pub fn way_to(top: &Path, path: &Path) -> Option<Self> {
         let mut unlocked = Self::default();
         let dirs: Vec<_> =
             path.ancestors().skip(1).take_while(|dir| dir.starts_with(top)).collect();
-        dirs.into_iter().rev().for_each(|dir| unlocked.add(dir, 0o100));
-        unlocked.add(path, 0o400);
-        unlocked
+        for dir in dirs.into_iter().rev() {
+            if dir.symlink_metadata().ok().filter(Metadata::is_dir)?.mode() & 0o100 == 0 {
+                unlocked.add(dir, 0o100);
+            }
+        }
+        Some(unlocked)
     }
 }
 
@@ -56,12 +65,19 @@ pub fn look(path: &Path) -> io::Result<Option<Metadata>> {
         .or_else(|error| if is_missing(&error) { Ok(None) } else { Err(error) })
 }
 
-/// Whether every directory between `root` and `path` is a directory, and not a link to one.
-pub fn is_reachable(root: &Path, path: &Path) -> bool {
-    path.ancestors()
-        .skip(1)
-        .take_while(|dir| dir.starts_with(root))
-        .all(|dir| dir.symlink_metadata().is_ok_and(|it| it.is_dir()))
+/// The names in `dir`. One that is another user's and closed to us has none.
+pub fn names(dir: &Path) -> io::Result<Vec<OsString>> {
+    let mut unlocked = Unlocked::default();
+    unlocked.add(dir, 0o400);
+    match dir.read_dir() {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(Vec::new()),
+        entries => entries?.map(|entry| Ok(entry?.file_name())).collect(),
+    }
+}
+
+/// Makes a failure say which path it was about.
+pub fn naming<T>(path: &Path, result: io::Result<T>) -> io::Result<T> {
+    result.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", quoted(path))))
 }
 
 /// What is at `path`, which `meta` describes.
@@ -72,35 +88,49 @@ pub fn state(path: &Path, meta: &Metadata) -> io::Result<State> {
     } else if meta.is_symlink() {
         State::Link { digest: digest::of_bytes(path.read_link()?.as_os_str().as_encoded_bytes()) }
     } else if meta.is_file() {
-        let _unlocked = Unlocked::reach(path, path);
-        State::File { mode, digest: hash(open(path)?)? }
+        State::File { mode, digest: hash(path, meta)? }
     } else {
         State::Special
     })
 }
 
-fn hash(mut file: File) -> io::Result<Digest> {
-    use sha2::Digest as _;
-    let (mut hasher, mut buffer) = (sha2::Sha256::new(), [0; 32 << 10]);
-    while let length @ 1.. = io::Read::read(&mut file, &mut buffer)? {
-        hasher.update(&buffer[..length]);
+/// A file that is too large to read, or is closed to us, is known by its size and time.
+fn hash(path: &Path, meta: &Metadata) -> io::Result<Digest> {
+    match (meta.len() <= MOST_HASHED).then(|| open(path)) {
+        Some(Ok(file)) => digest::of_reader(file),
+        Some(Err(error)) if error.kind() != io::ErrorKind::PermissionDenied => Err(error),
+        _ => {
+            let stamp = format!("{} {} {}", meta.len(), meta.mtime(), meta.mtime_nsec());
+            Ok(digest::of_bytes(stamp.as_bytes()))
+        }
     }
-    Ok(Digest(hasher.finalize().into()))
 }
 
 /// What the real tree at `root` has at `path` now.
 pub fn current(root: &Path, path: &Path) -> io::Result<Option<State>> {
-    let meta = if is_reachable(root, path) { look(path)? } else { None };
-    meta.map(|meta| state(path, &meta)).transpose()
+    let Some(_way) = Unlocked::way_to(root, path) else { return Ok(None) };
+    look(path)?.map(|meta| state(path, &meta)).transpose()
 }
 
+/// Opens a file for reading, even if its mode keeps its owner out.
 pub fn open(path: &Path) -> io::Result<File> {
-    Ok(rustix::fs::open(
-        path,
-        OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?
-    .into())
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let open = || rustix::fs::open(path, flags, Mode::empty());
+    let mut unlocked = Unlocked::default();
+    let file = open().or_else(|_| {
+        unlocked.add(path, 0o400);
+        open()
+    });
+    Ok(file?.into())
+}
+
+/// Waits until what has been written in `root` is on the disk.
+pub fn flush(root: &Path) -> io::Result<()> {
+    match open(root) {
+        #[cfg(target_os = "linux")]
+        Ok(dir) => Ok(rustix::fs::syncfs(dir)?),
+        other => other?.sync_all(),
+    }
 }
 
 /// Opens the directory at the real path `dir`, failing if a link has appeared on the way.
@@ -114,16 +144,33 @@ pub fn open_directory(dir: &Path) -> io::Result<OwnedFd> {
     Ok(dir.iter().skip(1).try_fold(root, |at, name| openat(at, name, flags, Mode::empty()))?)
 }
 
-/// Removes a tree of ours, whatever modes a run has left in it.
-pub fn remove(dir: &Path) -> io::Result<()> {
-    let mut pending = Vec::from_iter(look(dir)?.filter(Metadata::is_dir).map(|_| dir.to_owned()));
-    while let Some(dir) = pending.pop() {
-        let _ = set_mode(&dir, 0o700);
-        let entries = dir.read_dir().into_iter().flatten().flatten();
-        pending.extend(
-            entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()),
-        );
+/// Removes a tree of ours, however deep it is and whatever modes a run has left in it.
+pub fn remove(top: &Path) -> io::Result<()> {
+    match look(top)? {
+        Some(meta) if meta.is_dir() => set_mode(top, 0o700)?,
+        other => return other.map_or(Ok(()), |_| std::fs::remove_file(top)),
     }
-    std::fs::remove_dir_all(dir)
-        .or_else(|error| if is_missing(&error) { Ok(()) } else { Err(error) })
+    let (mut pending, mut moved) = (vec![top.to_owned()], 0);
+    while let Some(dir) = pending.pop() {
+        for mut path in names(&dir)?.into_iter().map(|name| dir.join(name)) {
+            if !path.symlink_metadata()?.is_dir() {
+                continue;
+            }
+            set_mode(&path, 0o700)?;
+            // Deep directories are brought to the top, so that no path grows too long to use.
+            if path.as_os_str().len() > top.as_os_str().len() + 512 {
+                let near = loop {
+                    moved += 1;
+                    let near = top.join(format!("deep-{moved}"));
+                    if look(&near)?.is_none() {
+                        break near;
+                    }
+                };
+                std::fs::rename(&path, &near)?;
+                path = near;
+            }
+            pending.push(path);
+        }
+    }
+    std::fs::remove_dir_all(top)
 }

@@ -1,0 +1,117 @@
+//! What `apply` may write, and how far a stage's own account of that is believed.
+
+use super::Stage;
+use super::apply::{ARRIVING, Step};
+use super::layers::protected_in;
+use super::manifest::{State, StoredPath};
+use crate::error::Result;
+use crate::policy::git::GitWrite;
+use crate::policy::{Policy, git_index};
+use crate::sandbox::Sandbox;
+use crate::text::quoted;
+use std::path::{Path, PathBuf};
+
+impl Step<'_> {
+    /// Whether it may be applied at all.
+    pub fn is_permitted(&self) -> bool {
+        let (layer, path) = (self.layer, self.path());
+        let is_protected = |dir: &Path| {
+            let dir = StoredPath(dir.into());
+            layer.protected.contains(&dir) || layer.withheld.contains(&dir)
+        };
+        let mut fixed = layer
+            .protected
+            .iter()
+            .chain(&layer.withheld)
+            .chain(layer.git.iter().map(|(dir, _)| dir));
+        // The way to a protected path can be made, and never removed or turned aside.
+        let is_plain_way = State::is_directory(self.entry.after)
+            && (self.now.is_none() || State::is_directory(self.now));
+        (is_plain_way || path != layer.root.0 && !fixed.any(|fixed| fixed.0.starts_with(path)))
+            && !path.ancestors().any(is_protected)
+            && !path.iter().any(|name| name == ARRIVING)
+            && self.suits_git()
+    }
+
+    /// In a git directory, whether a commit could have done this.
+    fn suits_git(&self) -> bool {
+        let (git, path) = (self.layer.git(), self.path());
+        match (git.write(path), self.entry.after) {
+            (None, _) => git.dir_of(path).is_none(),
+            (Some(GitWrite::Data { .. }), None | Some(State::File { .. })) => true,
+            (Some(GitWrite::Data { directory }), after) => directory && State::is_directory(after),
+            (Some(kind), Some(State::File { .. })) => self
+                .contents(git_index::MAX_BYTES)
+                .is_ok_and(|new| git_index::may_replace(path, kind, &new)),
+            _ => false,
+        }
+    }
+}
+
+impl Stage {
+    /// The workspaces that the stage is kept in: the current directory, and any checkout. An
+    /// unstaged run in one of them could have rewritten it.
+    fn workspaces(&self) -> Vec<PathBuf> {
+        let cwd = std::env::current_dir().unwrap_or_default();
+        let home = std::env::home_dir().unwrap_or_default();
+        let home = home.canonicalize().unwrap_or(home);
+        let above = self.dir.ancestors().skip(1).take_while(|dir| !home.starts_with(dir));
+        above.filter(|dir| *dir == cwd || dir.join(".git").exists()).map(Path::to_owned).collect()
+    }
+
+    /// A stage in a workspace is believed only about that workspace.
+    pub(super) fn check_reach(&self) -> Result<()> {
+        let Some(workspace) = self.workspaces().pop() else { return Ok(()) };
+        match self.manifest.layers.iter().find(|layer| !layer.root.0.starts_with(&workspace)) {
+            Some(layer) => Err(self.failed(format!(
+                "it is inside the workspace {}, so it cannot cover {}; keep it outside",
+                quoted(workspace),
+                quoted(&layer.root.0)
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Whatever a stage says, it cannot change itself, nor what the default profile protects in a
+    /// workspace that holds it.
+    pub(super) fn protect_workspace(&mut self) {
+        for workspace in self.workspaces() {
+            // There is none for a directory that cannot be a workspace, such as /tmp.
+            let policy = Sandbox::new().current_dir(&workspace).resolve().ok();
+            let dot_git = Some(workspace.join(".git")).filter(|it| it.symlink_metadata().is_ok());
+            let mut paths = Vec::from_iter(dot_git.map(StoredPath));
+            paths.extend(policy.iter().flat_map(|policy| protected_in(&workspace, policy)));
+            let repositories = policy.map(|policy| policy.git.dirs).unwrap_or_default();
+            for layer in &mut self.manifest.layers {
+                // A repository that the stage commits to is guarded by the rules for commits.
+                let takes_commits = |path: &StoredPath| {
+                    repositories.iter().any(|dir| dir.path == path.0)
+                        && layer.git.iter().any(|(dir, _)| dir == path)
+                };
+                layer.withheld.extend(paths.iter().filter(|it| !takes_commits(it)).cloned());
+            }
+        }
+        for layer in &mut self.manifest.layers {
+            layer.git.sort_by(|a, b| b.cmp(a));
+            if self.dir.starts_with(&layer.root.0) || layer.root.0.starts_with(&self.dir) {
+                layer.withheld.insert(StoredPath(self.dir.clone()));
+            }
+        }
+    }
+
+    /// Keeps `apply` from every change that `ceiling` could not itself have made.
+    pub(crate) fn hold_under(&mut self, ceiling: &Policy) -> Result<()> {
+        self.ceiling = Some(ceiling.clone());
+        Ok(())
+    }
+
+    pub(super) fn protect_beyond_ceiling(&mut self) {
+        let Some(ceiling) = &self.ceiling else { return };
+        let may_write =
+            |path: &Path| ceiling.files.is_writable(path) || ceiling.commit_may_write(path);
+        for layer in &mut self.manifest.layers {
+            let changes = layer.entries.iter().filter(|it| it.is_change()).map(|it| &it.path);
+            layer.withheld.extend(changes.filter(|path| !may_write(&path.0)).cloned());
+        }
+    }
+}
