@@ -122,6 +122,9 @@ impl Run {
             file.write_all((json(&report) + "\n").as_bytes())
                 .or_refuse(ErrorKind::Setup, "cannot write the report")?;
         }
+        if report.signal == Some(libc::SIGINT) {
+            crate::sys::signals::pass_on_interrupt();
+        }
         Ok(report.exit_status())
     }
 }
@@ -147,7 +150,9 @@ pub fn summarise(report: &Report) {
     if denials.is_empty() && !report.success() {
         probes
             .iter()
-            .filter(|it| it.hint.is_some())
+            .filter(|it| {
+                it.hint.is_some() && !crate::policy::is_often_probed(it.operation, &it.target)
+            })
             .take(3)
             .for_each(|probe| tell(DOUBTFUL, format_args!("perhaps harmless: {probe}")));
     }
