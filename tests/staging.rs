@@ -210,6 +210,15 @@ fn a_host_that_cannot_stage_refuses_and_never_writes_through() {
 }
 
 #[test]
+fn waiving_a_guarantee_does_not_write_through() {
+    let it = Staged::at("review", FILES);
+    let script = "echo new > a && echo planted > review/planted";
+    it.stage_with(&["--without", "protect"], script).ok();
+    assert_eq!(it.set_up("cat a; ls review"), "old\nlayers\nstage.json");
+    assert_eq!(it.apply(&[])["skipped"], json!(["review/planted"]));
+}
+
+#[test]
 fn protect_and_deny_hold() {
     let it = Staged::new(FILES);
     let flags = ["--protect", "d/sub", "--deny", "b"];
@@ -480,6 +489,15 @@ fn a_change_outlasts_a_real_tree_that_matches_it_for_a_while() {
 }
 
 #[test]
+fn a_large_change_is_applied_whole() {
+    let script = "rm -r d; for i in $(seq 300); do echo $i > $i; done";
+    let it = Staged::new(FILES);
+    it.stage(script);
+    it.apply(&[]);
+    assert_eq!(tree(&it.project), tree(&Staged::new(&format!("{FILES}; {script}")).project));
+}
+
+#[test]
 fn no_set_id_bit_or_special_file_is_applied() {
     let it = Staged::new(FILES);
     it.stage("mkfifo pipe; echo new | tee a c; mkdir n");
@@ -550,7 +568,7 @@ fn an_apply_killed_at_any_step_finishes_when_run_again() {
     let script = "rm a; mkdir a; echo new > a/f; chmod 555 a; rm -r d; echo new > d; \
         echo new > closed/f; ln -sf a b";
     let expected = tree(&Staged::new(&format!("{start}; {script}")).project);
-    for calls in ["/^unlink", "/^mkdir", "/^rename", "/^f?chmod(at)?$", "syncfs"] {
+    for calls in ["/^unlink", "/^mkdir", "/^rename", "/^f?chmod(at)?$", "fsync"] {
         for count in 1.. {
             let it = Staged::new(&start);
             it.stage(script);

@@ -176,3 +176,24 @@ pub fn carry_out(steps: &[Step]) -> io::Result<()> {
     to_do().try_for_each(|step| naming(step, step.create()))?;
     to_do().rev().try_for_each(|step| naming(step, step.finish_directory()))
 }
+
+/// Waits until what has been applied from `layer` is on the disk.
+pub fn flush(layer: &Layer) -> io::Result<()> {
+    let root = &layer.root.0;
+    let applied = layer.entries.iter().filter(|entry| entry.is_applying);
+    let paths = applied.flat_map(|entry| entry.path.0.ancestors().take(2));
+    let paths: HashSet<&Path> = paths.filter(|path| path.starts_with(root)).collect();
+    // Flushing the whole filesystem also waits for other programs' writes, so it pays only for many.
+    #[cfg(target_os = "linux")]
+    if paths.len() > 256 {
+        return Ok(fs::syncfs(tree::open(root)?)?);
+    }
+    for path in paths {
+        let Some(_way) = Unlocked::way_to(root, path) else { continue };
+        // A link or a deletion is flushed with its directory.
+        if let Ok(file) = tree::open(path) {
+            tree::naming(path, fs::fsync(file).map_err(Into::into))?;
+        }
+    }
+    Ok(())
+}

@@ -132,9 +132,7 @@ impl Stage {
                     continue;
                 }
                 // The layer is the only other copy, so what was applied reaches the disk first.
-                if layer.entries.iter().any(|entry| entry.is_applying) {
-                    tree::flush(&layer.root.0)?;
-                }
+                apply::flush(layer)?;
                 scan::rescan(layer, &upper, began)?;
                 prune::prune(layer, &dir)?;
             }

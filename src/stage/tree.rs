@@ -124,15 +124,6 @@ pub fn open(path: &Path) -> io::Result<File> {
     Ok(file?.into())
 }
 
-/// Waits until what has been written in `root` is on the disk.
-pub fn flush(root: &Path) -> io::Result<()> {
-    match open(root) {
-        #[cfg(target_os = "linux")]
-        Ok(dir) => Ok(rustix::fs::syncfs(dir)?),
-        other => other?.sync_all(),
-    }
-}
-
 /// Opens the directory at the real path `dir`, failing if a link has appeared on the way.
 pub fn open_directory(dir: &Path) -> io::Result<OwnedFd> {
     #[cfg(target_os = "linux")]
