@@ -92,11 +92,10 @@ impl<'a> Step<'a> {
         let Some(after) = self.entry.after else { return Ok(()) };
         self.in_parent(|dir, name| {
             if let State::Directory { .. } = after {
-                return Ok(if State::is_directory(self.now) {
-                    ()
-                } else {
-                    fs::mkdirat(dir, name, Mode::RWXU)?
-                });
+                if !State::is_directory(self.now) {
+                    fs::mkdirat(dir, name, Mode::RWXU)?;
+                }
+                return Ok(());
             }
             let _ = fs::unlinkat(dir, ARRIVING, AtFlags::empty());
             let arrived = self
