@@ -291,6 +291,9 @@ impl Launched {
             // The layer is read only once it is no longer mounted.
             instance.enclosure.close();
         }
+        if instance.policy.is_staged && report.exit_code.is_some_and(|code| code != 0) {
+            report.notes.extend(crate::stage::note_on_owners(&instance.policy));
+        }
         if self.scrubs_output {
             outputs = outputs.map(|bytes| self.records.scrubber.bytes(&bytes));
         }

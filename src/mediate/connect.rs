@@ -130,7 +130,14 @@ impl Mediator {
         let literal = if is_local { Ipv4Addr::LOCALHOST.into() } else { ip };
         let host = named.unwrap_or(Host::Address(literal));
         if host.is_loopback() && !is_proxy && !self.policy.network.is_host_port(port) {
-            return match self.traps.ip.then(|| self.sockets.own.owns_port(port)) {
+            // The host may forward its other loopback addresses, as Docker does to its resolver.
+            let is_plain =
+                !matches!(ip, IpAddr::V4(ip) if ip.is_loopback() && ip != Ipv4Addr::LOCALHOST);
+            return match self
+                .traps
+                .ip
+                .then(|| self.sockets.own.owns_port(port).filter(|_| is_plain))
+            {
                 None | Some(Some(true)) => Ok(None),
                 Some(Some(false)) if self.gateway.may_try(&host, port) => {
                     Ok(Some(Route::To(host, port)))

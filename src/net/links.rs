@@ -34,7 +34,7 @@ impl Links {
         }
         let id = table.next;
         if id == 0 {
-            relay::make_room_for_descriptors();
+            crate::sys::make_room_for_descriptors();
         }
         table.next += 1;
         table.open.insert(id, link.clone());

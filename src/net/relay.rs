@@ -1,7 +1,6 @@
 //! Moving the bytes of one connection in both directions.
 
 use super::threads::Threads;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -9,15 +8,6 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 const BUFFER: usize = 32 << 10;
-
-/// The usual soft limit of 1024 would hold only 500 connections.
-pub fn make_room_for_descriptors() {
-    let limit = getrlimit(Resource::Nofile);
-    let wanted = limit.maximum.unwrap_or(u64::MAX).min(10_240);
-    if limit.current.is_some_and(|current| current < wanted) {
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
-    }
-}
 
 pub struct Link {
     pub inside: TcpStream,
