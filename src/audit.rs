@@ -86,11 +86,13 @@ impl Audit {
 
     fn write(&mut self, event: &'static str, scrubber: &Scrubber) -> Result<()> {
         let Record { labels, argv, cwd, program, .. } = &mut self.record;
-        let texts = labels
-            .values_mut()
-            .chain(argv)
-            .chain(cwd)
-            .chain(program.iter_mut().map(|it| &mut it.path));
+        let scrubbed = |mut text| {
+            scrubber.text(&mut text);
+            text
+        };
+        let named = std::mem::take(labels).into_iter();
+        *labels = named.map(|(name, value)| (scrubbed(name), scrubbed(value))).collect();
+        let texts = argv.iter_mut().chain(cwd).chain(program.iter_mut().map(|it| &mut it.path));
         texts.for_each(|text| scrubber.text(text));
         (self.record.event, self.record.time) =
             (event, humantime::format_rfc3339_millis(SystemTime::now()).to_string());

@@ -3,8 +3,10 @@
 use crate::command::Command;
 use crate::error::{Context, ErrorKind, Result};
 use crate::platform::Enclosure;
+use crate::profile::{Limit, Origin, Span};
 use crate::sandbox::Sandbox;
 use crate::supervise::{Instance, Services};
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
@@ -51,8 +53,9 @@ impl Sandbox {
             let ((stop, stopped), instance, opened) = (channel(), instance.clone(), Instant::now());
             let keep = move || {
                 let mut interval = instance.enclosure.first_look(&instance.policy);
-                while stopped.recv_timeout(interval.min(expiry)) == Err(RecvTimeoutError::Timeout)
-                    && opened.elapsed() < expiry
+                let left = || expiry.saturating_sub(opened.elapsed());
+                while stopped.recv_timeout(interval.min(left())) == Err(RecvTimeoutError::Timeout)
+                    && !left().is_zero()
                 {
                     match instance.enclosure.look(&instance.policy) {
                         Ok(next) => interval = next,
@@ -81,6 +84,32 @@ impl Session {
         let mut command = self.sandbox.command(program);
         command.invocation.session = Some(self.instance.clone());
         command
+    }
+
+    /// A command that ends after `timeout`, or after the session's own if that is shorter.
+    pub fn command_within(&self, program: impl AsRef<OsStr>, timeout: Duration) -> Command {
+        let (mut command, mut instance) = (self.sandbox.command(program), self.instance.clone());
+        let timeout = Span(timeout).millis();
+        if instance.policy.limit(Limit::Timeout).is_none_or(|own| timeout < own) {
+            let limit = (timeout, Origin::implied("the command's timeout"));
+            Arc::make_mut(&mut instance.policy).limits.insert(Limit::Timeout, limit);
+        }
+        command.invocation.session = Some(instance);
+        command
+    }
+
+    /// The session's policy, which is under its ceiling, is the ceiling of its commands' variables.
+    pub(crate) fn admit_variables(&self, variables: &BTreeMap<String, String>) -> Result<()> {
+        variables.iter().try_for_each(|(name, value)| {
+            if name.is_empty() || name.contains('=') {
+                return Err(ErrorKind::Usage.because("a variable's name is empty or has = in it"));
+            }
+            self.instance.policy.admit_variable(
+                name.as_ref(),
+                value.as_ref(),
+                format!("env {name}"),
+            )
+        })
     }
 
     /// Whether it has expired, or been ended for passing a limit.

@@ -5,6 +5,7 @@ use super::files::{Access, Rule};
 use crate::error::{Error, ErrorKind, Result};
 use crate::profile::{GitAccess, Guarantee, Origin};
 use crate::text::quoted;
+use std::ffi::OsStr;
 use std::fmt::Display;
 
 fn exceeds(asked: impl Display, bound: impl Display) -> Error {
@@ -118,19 +119,7 @@ impl Policy {
         self.env.scratch.retain(|name| ceiling.env.scratch.contains(name));
         self.env.variables.retain(|name, it| !it.is_passed || passes(&name.to_string_lossy()));
         for (name, mine) in self.env.variables.iter().filter(|(_, it)| !it.origin.is_built_in()) {
-            let theirs = ceiling.env.variables.get(name);
-            let fixed = theirs.filter(|it| !it.is_passed && !it.origin.is_built_in());
-            if let Some(fixed) = fixed.filter(|fixed| fixed.value != mine.value) {
-                return Err(exceeds(&mine.origin, &fixed.origin));
-            }
-            let loads_code =
-                ["LD_", "DYLD_", "GCONV_"].iter().any(|it| name.to_string_lossy().starts_with(it));
-            if loads_code
-                && ceiling.exec.allow.is_some()
-                && theirs.is_none_or(|it| it.value != mine.value)
-            {
-                return Err(exceeds(&mine.origin, "it would load code that its exec.allow omits"));
-            }
+            ceiling.admit_variable(name, &mine.value, &mine.origin)?;
         }
         let fixed = ceiling
             .env
@@ -138,6 +127,28 @@ impl Policy {
             .iter()
             .filter(|(_, it)| !it.is_passed && !it.origin.is_built_in());
         self.env.variables.extend(fixed.map(|(name, it)| (name.clone(), it.clone())));
+        Ok(())
+    }
+
+    /// Fails unless this policy, as a ceiling, lets the rule `asked` set `name` to `value`.
+    pub(crate) fn admit_variable(
+        &self,
+        name: &OsStr,
+        value: &OsStr,
+        asked: impl Display,
+    ) -> Result<()> {
+        let own = self.env.variables.get(name);
+        if own.is_some_and(|it| it.value == value) {
+            return Ok(());
+        }
+        if let Some(fixed) = own.filter(|it| !it.is_passed && !it.origin.is_built_in()) {
+            return Err(exceeds(asked, &fixed.origin));
+        }
+        let loads_code =
+            ["LD_", "DYLD_", "GCONV_"].iter().any(|it| name.to_string_lossy().starts_with(it));
+        if loads_code && self.exec.allow.is_some() {
+            return Err(exceeds(asked, "it would load code that its exec.allow omits"));
+        }
         Ok(())
     }
 

@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::mpsc::{Sender, channel};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::mpsc::{Sender, SyncSender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -30,6 +30,8 @@ const GRACE: Duration = Duration::from_secs(3);
 pub struct InFlight {
     pub handle: Option<Handle>,
     pub is_cancelled: bool,
+    /// Each message lets one more piece of output be sent. Dropping it lets all the rest go.
+    pub credit: Option<SyncSender<()>>,
 }
 
 pub struct Connection {
@@ -46,6 +48,8 @@ pub struct Connection {
     questions: Mutex<HashMap<String, Sender<bool>>>,
     /// Dropped when the input ends.
     is_open: Mutex<Option<Sender<()>>>,
+    /// Its runs have been killed, and nothing would kill a later one.
+    is_over: AtomicBool,
 }
 
 impl Connection {
@@ -66,6 +70,7 @@ impl Connection {
             sessions,
             questions,
             is_open,
+            is_over: false.into(),
         });
         connection.add_thread();
         let _ = closed.recv();
@@ -75,6 +80,7 @@ impl Connection {
             poll(&mut [PollFd::new(&connection.output, PollFlags::empty())], Some(&tick)) == Ok(0)
         };
         while is_busy() && closed_at.elapsed() < GRACE && is_listening() {}
+        connection.is_over.store(true, SeqCst);
         lock(&connection.questions).clear();
         let keys: Vec<_> = lock(&connection.in_flight).keys().cloned().collect();
         keys.iter().for_each(|key| _ = connection.cancel(key));
@@ -154,6 +160,13 @@ impl Connection {
                     id.into_iter()
                         .for_each(|id| self.respond(id, &Ok(json!({ "cancelled": cancelled }))));
                 }
+                Ok(Incoming::Request { id, call: Call::OutputTaken(run) }) => {
+                    let credit = lock(&self.in_flight)
+                        .get(&run.id.to_string())
+                        .and_then(|it| it.credit.clone());
+                    credit.into_iter().for_each(|credit| _ = credit.try_send(()));
+                    id.into_iter().for_each(|id| self.respond(id, &Ok(json!({}))));
+                }
                 Ok(Incoming::Request { id, call }) => match self.admit(id.as_ref()) {
                     Ok(key) => return Some((key, id, call)),
                     Err(failure) => self.refuse(id.unwrap_or_default(), failure),
@@ -165,6 +178,9 @@ impl Connection {
     fn admit(&self, id: Option<&Value>) -> Result<String, Failure> {
         let key = id.map_or_else(|| format!("unnamed {}", self.new_number()), Value::to_string);
         let mut in_flight = lock(&self.in_flight);
+        if self.is_over.load(SeqCst) {
+            return Err(Failure::new(INVALID_REQUEST, "the connection is closing"));
+        }
         if in_flight.contains_key(&key) {
             return Err(Failure::new(INVALID_REQUEST, "a request with this id is still running"));
         }
@@ -185,7 +201,7 @@ impl Connection {
     fn cancel(&self, key: &str) -> bool {
         let mut in_flight = lock(&self.in_flight);
         let Some(request) = in_flight.get_mut(key) else { return false };
-        request.is_cancelled = true;
+        (request.is_cancelled, request.credit) = (true, None);
         request.handle.iter().for_each(Handle::kill);
         true
     }

@@ -5,6 +5,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
+use std::num::NonZeroU8;
 use std::path::PathBuf;
 
 pub const PARSE_ERROR: i32 = -32700;
@@ -44,7 +45,8 @@ pub enum Incoming {
 
 pub enum Call {
     Run(Box<Run>),
-    Cancel(Cancel),
+    Cancel(Running),
+    OutputTaken(Running),
     OpenSession(Box<OpenSession>),
     CloseSession(CloseSession),
     Diff(Changes),
@@ -62,6 +64,10 @@ pub struct Run {
     pub session: Option<u64>,
     pub stage: Option<PathBuf>,
     pub sha256: Option<Digest>,
+    pub timeout: Option<Span>,
+    pub window: Option<NonZeroU8>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
     #[serde(default)]
@@ -94,9 +100,10 @@ pub struct CloseSession {
     pub session: u64,
 }
 
+/// Names a request that is being served.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Cancel {
+pub struct Running {
     pub id: Value,
 }
 
@@ -180,6 +187,7 @@ pub fn parse(line: &[u8]) -> Result<Incoming, (Value, Failure)> {
     let call = match &*method {
         "run" => Deserialize::deserialize(params).map(Call::Run),
         "cancel" => Deserialize::deserialize(params).map(Call::Cancel),
+        "output.taken" => Deserialize::deserialize(params).map(Call::OutputTaken),
         "session.open" => Deserialize::deserialize(params).map(Call::OpenSession),
         "session.close" => Deserialize::deserialize(params).map(Call::CloseSession),
         "changes.diff" => Deserialize::deserialize(params).map(Call::Diff),
@@ -188,7 +196,7 @@ pub fn parse(line: &[u8]) -> Result<Incoming, (Value, Failure)> {
         _ => {
             return Err(fail(
                 NO_SUCH_METHOD,
-                "the methods are run, cancel, session.open, session.close, changes.diff, changes.apply and changes.discard",
+                "the methods are run, cancel, output.taken, session.open, session.close, changes.diff, changes.apply and changes.discard",
             ));
         }
     };

@@ -13,7 +13,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// For a run whose output is held until it ends.
@@ -24,7 +25,7 @@ const DEFAULT_EXPIRY: Duration = Duration::from_secs(3600);
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Reply {
-    Ran { report: Box<Report>, stdout: String, stderr: String },
+    Ran { report: Box<Report>, exit_status: u8, stdout: String, stderr: String },
     Other(Value),
 }
 
@@ -43,7 +44,7 @@ impl Connection {
         let result = match call {
             Call::Run(run) => {
                 let encoding = run.encoding;
-                return match self.command(id, *run) {
+                return match self.command(key, id, *run) {
                     Ok(command) => self.run(key, command, encoding),
                     Err(failure) => (Err(failure), None),
                 };
@@ -62,7 +63,7 @@ impl Connection {
             Call::Discard(changes) => {
                 self.stage(&changes).and_then(|it| Ok(it.discard().map(|()| json!({}))?))
             }
-            Call::Cancel(_) => unreachable!("a cancellation is served as it is read"),
+            Call::Cancel(_) | Call::OutputTaken(_) => unreachable!("it is served as it is read"),
         };
         (result.map(Reply::Other), None)
     }
@@ -96,7 +97,7 @@ impl Connection {
         Ok(sandbox)
     }
 
-    fn command(self: &Arc<Self>, id: Value, run: Run) -> Result<Command, Failure> {
+    fn command(self: &Arc<Self>, key: &str, id: Value, run: Run) -> Result<Command, Failure> {
         let (program, arguments) = run.argv.split_first().ok_or(invalid("`argv` is empty"))?;
         let mut command = match run.session {
             Some(_)
@@ -109,11 +110,14 @@ impl Connection {
             Some(number) => {
                 let session =
                     lock(&self.sessions).get(&number).filter(|it| !it.has_ended()).cloned();
-                let mut command = session
-                    .ok_or(invalid(
-                        "there is no such session: it was closed, expired or passed a limit",
-                    ))?
-                    .command(program);
+                let session = session.ok_or(invalid(
+                    "there is no such session: it was closed, expired or passed a limit",
+                ))?;
+                session.admit_variables(&run.env)?;
+                let mut command = match run.timeout {
+                    Some(timeout) => session.command_within(program, timeout.0),
+                    None => session.command(program),
+                };
                 run.cwd.into_iter().for_each(|dir| _ = command.current_dir(dir));
                 command
             }
@@ -121,28 +125,41 @@ impl Connection {
                 let mut sandbox = self.sandbox(id.clone(), run.cwd, run.policy, run.approve)?;
                 sandbox.stage = run.stage.map(|dir| self.place_for_stage(&dir)).transpose()?;
                 sandbox.most_output = (!run.stream).then_some(MAX_OUTPUT);
-                sandbox.explain = run.explain;
+                (sandbox.explain, sandbox.rules.limits.timeout) = (run.explain, run.timeout);
                 Command::under(sandbox, program.as_ref())
             }
         };
         command.args(arguments).scrub_output(run.scrub);
         (command.invocation.labels, command.invocation.sha256) = (run.labels, run.sha256);
+        command.invocation.env = run.env;
         if let Some(input) = run.stdin {
             command.stdin(Stdio::bytes(input.into_bytes()?));
         }
         if run.stream {
+            let window = run.window.map(|size| self.open_window(key, size.get().into()));
             let stream = |name| {
                 Stdio::writer(Stream {
                     connection: self.clone(),
                     id: id.clone(),
                     name,
                     encoding: run.encoding,
+                    window: window.clone(),
                     held: Vec::new(),
                 })
             };
             command.stdout(stream("stdout")).stderr(stream("stderr"));
         }
         Ok(command)
+    }
+
+    /// Lets the request `key` be `size` pieces of output ahead of its client.
+    fn open_window(&self, key: &str, size: usize) -> Window {
+        let (credit, window) = sync_channel(size);
+        while credit.try_send(()).is_ok() {}
+        if let Some(request) = lock(&self.in_flight).get_mut(key).filter(|it| !it.is_cancelled) {
+            request.credit = Some(credit);
+        }
+        Arc::new(window.into())
     }
 
     fn run(
@@ -164,6 +181,7 @@ impl Connection {
         };
         (
             Ok(Reply::Ran {
+                exit_status: report.exit_status(),
                 report: report.into(),
                 stdout: encoding.encode(&stdout),
                 stderr: encoding.encode(&stderr),
@@ -220,12 +238,15 @@ impl Connection {
     }
 }
 
+type Window = Arc<Mutex<Receiver<()>>>;
+
 /// Sends output to the client as it comes.
 struct Stream {
     connection: Arc<Connection>,
     id: Value,
     name: &'static str,
     encoding: Encoding,
+    window: Option<Window>,
     /// The start of a character whose end has not come yet.
     held: Vec<u8>,
 }
@@ -237,6 +258,7 @@ impl Stream {
         }
         let params = json!({ "id": self.id, "stream": self.name, "data": self.encoding.encode(&self.held[..length]) });
         self.held.drain(..length);
+        self.window.iter().for_each(|window| _ = lock(window).recv());
         self.connection.send(&json!({ "jsonrpc": "2.0", "method": "output", "params": params }))
     }
 }

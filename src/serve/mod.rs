@@ -5,6 +5,7 @@ pub mod messages;
 mod methods;
 
 use crate::error::{Context, ErrorKind, Result};
+use crate::profile::Reference;
 use crate::text::quoted;
 use crate::{Pool, Sandbox};
 use connection::Connection;
@@ -33,6 +34,9 @@ pub struct Options {
     /// What requests may allow at most
     #[arg(long, value_name = "PROFILE", default_value = "workspace")]
     ceiling: Vec<PathBuf>,
+    /// Serve this directory instead of the current one
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
     /// Append a JSON line to this file as each run starts and ends
     #[arg(long, value_name = "FILE")]
     audit: Option<PathBuf>,
@@ -50,7 +54,23 @@ struct Server {
     in_flight: AtomicUsize,
 }
 
-pub fn serve(options: Options) -> Result<()> {
+impl Options {
+    /// Changes to `dir`. The other paths go on meaning what they did: `dir` is a run's to write.
+    fn move_to(&mut self, dir: PathBuf) -> Result<()> {
+        // Refuses a directory that is reached through a planted link, as `run --cwd` does.
+        let policy = Sandbox::new().profile("system").current_dir(dir).resolve()?;
+        let files = self.ceiling.iter_mut().filter(|it| Reference::is_path(&it.to_string_lossy()));
+        files.for_each(|path| *path = policy.caller.cwd.join(&path));
+        for path in self.audit.iter_mut().chain(&mut self.socket) {
+            *path = policy.caller.cwd.join(&path);
+        }
+        self.audit.as_deref().map(crate::audit::open).transpose()?;
+        std::env::set_current_dir(&policy.cwd).or_refuse(ErrorKind::Policy, quoted(&policy.cwd))
+    }
+}
+
+pub fn serve(mut options: Options) -> Result<()> {
+    options.cwd.take().map(|dir| options.move_to(dir)).transpose()?;
     let (mut base, mut ceiling) = (Sandbox::new(), Sandbox::new());
     for profile in &options.ceiling {
         base.ceiling(profile);
@@ -68,7 +88,10 @@ pub fn serve(options: Options) -> Result<()> {
         .map(|path| listen(path).or_refuse(ErrorKind::Setup, quoted(path)))
         .transpose()?;
     // A run that replaced the socket could pose as the server.
-    options.socket.iter().for_each(|path| _ = base.keep_from_commands(path));
+    if let Some(path) = &options.socket {
+        base.keep_from_commands(path);
+        ceiling.keep_from_commands(path);
+    }
     crate::sys::make_room_for_descriptors();
     if options.warm > 0 {
         let pool =

@@ -1,0 +1,156 @@
+// Generated from docs/schema by clients/generate_types.py. Do not edit.
+
+export interface Env {
+  pass?: readonly (string)[];
+  scratch?: readonly (string)[];
+  set?: Readonly<Record<string, string>>;
+}
+
+export type Digest = string;
+
+export interface Exec {
+  allow?: readonly (string)[] | null;
+  pins?: Readonly<Record<string, Digest>>;
+}
+
+export interface OptionalGrants {
+  devices?: readonly (string)[];
+  read?: readonly (string)[];
+  scratch?: readonly (string)[];
+  sockets?: readonly (string)[];
+  write?: readonly (string)[];
+}
+
+export interface Filesystem {
+  deny?: readonly (string)[];
+  devices?: readonly (string)[];
+  discard_writes?: boolean | null;
+  optional?: OptionalGrants;
+  protect?: readonly (string)[];
+  read?: readonly (string)[];
+  scratch?: readonly (string)[];
+  sockets?: readonly (string)[];
+  write?: readonly (string)[];
+}
+
+export type GitAccess = "none" | "read" | "commit";
+
+export interface Git {
+  access?: GitAccess | null;
+}
+
+export type Count = number | string;
+
+export type Span = string | number;
+
+export type Size = string | number;
+
+export interface Limits {
+  connections?: Count | null;
+  cpu?: Span | null;
+  file_size?: Size | null;
+  memory?: Size | null;
+  open_files?: Count | null;
+  output?: Size | null;
+  processes?: Count | null;
+  scratch_size?: Size | null;
+  timeout?: Span | null;
+}
+
+export type HostRule = string;
+
+export type Range = string;
+
+export interface Network {
+  allow?: readonly (HostRule)[];
+  host_ports?: readonly (number)[];
+  private?: readonly (Range)[];
+  publish?: readonly (number)[];
+}
+
+export interface Syscalls {
+  allow?: readonly (string)[];
+  deny?: readonly (string)[];
+}
+
+export type Guarantee = "files" | "metadata" | "protect" | "network" | "sockets" | "processes" | "syscalls" | "limits";
+
+export interface Profile {
+  env?: Env;
+  exec?: Exec;
+  extends?: readonly (string)[] | null;
+  filesystem?: Filesystem;
+  git?: Git;
+  limits?: Limits;
+  network?: Network;
+  syscalls?: Syscalls;
+  without?: readonly (Guarantee)[];
+}
+
+export interface Connection {
+  bytes_received: number;
+  bytes_sent: number;
+  count: number;
+  target: string;
+}
+
+export type Operation = "read" | "write" | "exec" | "connect" | "syscall";
+
+export interface Denial {
+  hint: string | null;
+  operation: Operation;
+  probe: boolean;
+  rule: string;
+  target: string;
+}
+
+export type ErrorKind = "usage" | "profile" | "policy" | "ceiling" | "unsupported" | "setup" | "audit" | "stage" | "not_found" | "not_allowed" | "not_runnable" | "digest_mismatch";
+
+export interface Error {
+  kind: ErrorKind;
+  message: string;
+}
+
+export type Isolation = "namespaces" | "landlock" | "seatbelt";
+
+export type Limit = "timeout" | "cpu" | "memory" | "processes" | "file_size" | "open_files" | "output" | "scratch_size" | "connections";
+
+export type Enforcer = "cgroup" | "rlimit" | "pid_max" | "tmpfs" | "supervisor" | "sampling";
+
+export interface LimitRecord {
+  enforced_by: Enforcer;
+  value: number;
+}
+
+export interface ProgramRecord {
+  path: string;
+  sha256: string | null;
+}
+
+export type Status = "exited" | "signaled" | "limit" | "refused";
+
+export interface Usage {
+  cpu_ms: number;
+  max_rss_kb: number;
+  wall_ms: number;
+}
+
+export interface Report {
+  changes: readonly (string)[] | null;
+  connections: readonly (Connection)[];
+  denials: readonly (Denial)[];
+  enforced: readonly (Guarantee)[];
+  error: Error | null;
+  exit_code: number | null;
+  files_watched: boolean;
+  isolation: Isolation | null;
+  limit: Limit | null;
+  limits: Readonly<Record<string, LimitRecord>>;
+  notes: readonly (string)[];
+  program: ProgramRecord;
+  signal: number | null;
+  status: Status;
+  usage: Usage;
+  version: number;
+  waived: readonly (Guarantee)[];
+}

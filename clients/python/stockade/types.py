@@ -1,0 +1,159 @@
+"""Generated from docs/schema by clients/generate_types.py. Do not edit."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypedDict
+
+Env = TypedDict("Env", {
+    "pass": Sequence[str],
+    "scratch": Sequence[str],
+    "set": Mapping[str, str],
+}, total=False)
+
+Digest = str
+
+Exec = TypedDict("Exec", {
+    "allow": Sequence[str] | None,
+    "pins": Mapping[str, Digest],
+}, total=False)
+
+OptionalGrants = TypedDict("OptionalGrants", {
+    "devices": Sequence[str],
+    "read": Sequence[str],
+    "scratch": Sequence[str],
+    "sockets": Sequence[str],
+    "write": Sequence[str],
+}, total=False)
+
+Filesystem = TypedDict("Filesystem", {
+    "deny": Sequence[str],
+    "devices": Sequence[str],
+    "discard_writes": bool | None,
+    "optional": OptionalGrants,
+    "protect": Sequence[str],
+    "read": Sequence[str],
+    "scratch": Sequence[str],
+    "sockets": Sequence[str],
+    "write": Sequence[str],
+}, total=False)
+
+GitAccess = Literal["none"] | Literal["read"] | Literal["commit"]
+
+Git = TypedDict("Git", {
+    "access": GitAccess | None,
+}, total=False)
+
+Count = int | str
+
+Span = str | int
+
+Size = str | int
+
+Limits = TypedDict("Limits", {
+    "connections": Count | None,
+    "cpu": Span | None,
+    "file_size": Size | None,
+    "memory": Size | None,
+    "open_files": Count | None,
+    "output": Size | None,
+    "processes": Count | None,
+    "scratch_size": Size | None,
+    "timeout": Span | None,
+}, total=False)
+
+HostRule = str
+
+Range = str
+
+Network = TypedDict("Network", {
+    "allow": Sequence[HostRule],
+    "host_ports": Sequence[int],
+    "private": Sequence[Range],
+    "publish": Sequence[int],
+}, total=False)
+
+Syscalls = TypedDict("Syscalls", {
+    "allow": Sequence[str],
+    "deny": Sequence[str],
+}, total=False)
+
+Guarantee = Literal["files"] | Literal["metadata"] | Literal["protect"] | Literal["network"] | Literal["sockets"] | Literal["processes"] | Literal["syscalls"] | Literal["limits"]
+
+Profile = TypedDict("Profile", {
+    "env": Env,
+    "exec": Exec,
+    "extends": Sequence[str] | None,
+    "filesystem": Filesystem,
+    "git": Git,
+    "limits": Limits,
+    "network": Network,
+    "syscalls": Syscalls,
+    "without": Sequence[Guarantee],
+}, total=False)
+
+Connection = TypedDict("Connection", {
+    "bytes_received": int,
+    "bytes_sent": int,
+    "count": int,
+    "target": str,
+}, total=True)
+
+Operation = Literal["read"] | Literal["write"] | Literal["exec"] | Literal["connect"] | Literal["syscall"]
+
+Denial = TypedDict("Denial", {
+    "hint": str | None,
+    "operation": Operation,
+    "probe": bool,
+    "rule": str,
+    "target": str,
+}, total=True)
+
+ErrorKind = Literal["usage"] | Literal["profile"] | Literal["policy"] | Literal["ceiling"] | Literal["unsupported"] | Literal["setup"] | Literal["audit"] | Literal["stage"] | Literal["not_found"] | Literal["not_allowed"] | Literal["not_runnable"] | Literal["digest_mismatch"]
+
+Error = TypedDict("Error", {
+    "kind": ErrorKind,
+    "message": str,
+}, total=True)
+
+Isolation = Literal["namespaces"] | Literal["landlock"] | Literal["seatbelt"]
+
+Limit = Literal["timeout"] | Literal["cpu"] | Literal["memory"] | Literal["processes"] | Literal["file_size"] | Literal["open_files"] | Literal["output"] | Literal["scratch_size"] | Literal["connections"]
+
+Enforcer = Literal["cgroup"] | Literal["rlimit"] | Literal["pid_max"] | Literal["tmpfs"] | Literal["supervisor"] | Literal["sampling"]
+
+LimitRecord = TypedDict("LimitRecord", {
+    "enforced_by": Enforcer,
+    "value": int,
+}, total=True)
+
+ProgramRecord = TypedDict("ProgramRecord", {
+    "path": str,
+    "sha256": str | None,
+}, total=True)
+
+Status = Literal["exited"] | Literal["signaled"] | Literal["limit"] | Literal["refused"]
+
+Usage = TypedDict("Usage", {
+    "cpu_ms": float,
+    "max_rss_kb": int,
+    "wall_ms": float,
+}, total=True)
+
+Report = TypedDict("Report", {
+    "changes": Sequence[str] | None,
+    "connections": Sequence[Connection],
+    "denials": Sequence[Denial],
+    "enforced": Sequence[Guarantee],
+    "error": Error | None,
+    "exit_code": int | None,
+    "files_watched": bool,
+    "isolation": Isolation | None,
+    "limit": Limit | None,
+    "limits": Mapping[str, LimitRecord],
+    "notes": Sequence[str],
+    "program": ProgramRecord,
+    "signal": int | None,
+    "status": Status,
+    "usage": Usage,
+    "version": int,
+    "waived": Sequence[Guarantee],
+}, total=True)
