@@ -27,7 +27,9 @@ class Python:
 class TypeScript(Python):
     file = "node/src/types.ts"
     head = f"// {NOTICE}\n"
-    scalars = dict(string="string", integer="number", number="number", boolean="boolean", null="null")
+    scalars = dict(
+        string="string", integer="number", number="number", boolean="boolean", null="null"
+    )
     literal, array, mapping = "{}", "readonly ({})[]", "Readonly<Record<string, {}>>"
     alias = "export type {} = {};\n"
 

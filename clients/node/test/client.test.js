@@ -101,14 +101,16 @@ test("a dead server is replaced, and a closed one is not", async () => {
 });
 
 test("only true approves", async () => {
-  const server = createServer((it) => it.destroy()).listen(0, "127.0.0.2").unref();
-  await once(server, "listening");
-  const target = `127.0.0.2:${server.address().port}`;
-  const ceiling = file("hosts.toml", `[network]\nallow = ["${target}"]\nprivate = ["127.0.0.2/32"]`);
-  const argv = ["bash", "-c", `exec 3<>/dev/tcp/${target.replace(":", "/")}`];
+  // A proxy on loopback plays the target.
+  const proxy = createServer((it) => it.once("data", () => it.end("HTTP/1.1 200 OK\r\n\r\n")));
+  await once(proxy.listen(0, "127.0.0.1").unref(), "listening");
+  Object.assign(process.env, { https_proxy: `http://127.0.0.1:${proxy.address().port}`, no_proxy: "localhost" });
+  const target = "192.0.2.1:443";
+  const ceiling = file("hosts.toml", `[network]\nallow = ["${target}"]\nprivate = ["192.0.2.0/24"]`);
+  const argv = ["bash", "-c", ": <>/dev/tcp/192.0.2.1/443"];
   for (const answer of [true, false, "no"]) {
     const approve = async (asked) => asked === target && answer;
-    const options = { ceiling, approve, policy: { network: { private: ["127.0.0.2/32"] } } };
+    const options = { ceiling, approve, policy: { network: { private: ["192.0.2.0/24"] } } };
     const opened = await session(options);
     for (const { returncode, report } of [await run(argv, options), await opened.run(argv)]) {
       assert.deepEqual([returncode, report.denials.map((it) => it.target)], answer === true ? [0, []] : [1, [target]]);

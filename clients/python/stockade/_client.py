@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any, Literal, cast, overload
 from . import _messages as messages
 from ._base import BaseClient, BaseSession, BaseStage, Target
 from ._channel import TURN, Approver, Call, Cancellation
-from ._messages import Applied, Change, CompletedProcess, Json, Path, Place, RunOptions, SessionOptions
+from ._messages import (
+    Applied,
+    Change,
+    CompletedProcess,
+    Json,
+    Path,
+    Place,
+    RunOptions,
+    SessionOptions,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

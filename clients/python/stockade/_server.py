@@ -23,7 +23,7 @@ def binary() -> str:
     if chosen := os.environ.get("STOCKADE_BINARY"):
         return absolute(chosen)
     packages = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    # Under a prefix, or a `pip install --target`. PATH is not searched: it may lead into a workspace.
+    # Under a prefix, or a `pip install --target`. Never from PATH, which may be a workspace.
     is_prefix = os.path.basename(packages) in ("site-packages", "dist-packages")
     path = os.path.normpath(os.path.join(packages, "../../.." if is_prefix else "", "bin/stockade"))
     if not os.access(path, os.X_OK):

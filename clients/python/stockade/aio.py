@@ -12,7 +12,16 @@ from . import _messages as messages
 from ._base import BaseClient, BaseSession, BaseStage, Target
 from ._channel import TURN, Approver, Call
 from ._errors import Error
-from ._messages import Applied, Change, CompletedProcess, Json, Path, Place, RunOptions, SessionOptions
+from ._messages import (
+    Applied,
+    Change,
+    CompletedProcess,
+    Json,
+    Path,
+    Place,
+    RunOptions,
+    SessionOptions,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

@@ -26,14 +26,22 @@ def client():
         yield client
 
 
+class Proxy(http.server.BaseHTTPRequestHandler):
+    def do_CONNECT(self):
+        self.send_response(200)
+        self.end_headers()
+
+
 @pytest.fixture
-def approvable(tmp_path):
-    """A loopback server, as its target, a ceiling that allows it, and a run that connects to it."""
-    server = http.server.HTTPServer(("127.0.0.2", 0), http.server.BaseHTTPRequestHandler)
+def approvable(tmp_path, monkeypatch):
+    """A target that only the ceiling allows, and a run that connects to it. A proxy plays it."""
+    server = http.server.HTTPServer(("127.0.0.1", 0), Proxy)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    target, ceiling = f"127.0.0.2:{server.server_port}", tmp_path / "ceiling.toml"
-    ceiling.write_text(f'[network]\nallow = ["{target}"]\nprivate = ["127.0.0.2/32"]')
-    argv = ["bash", "-c", f"exec 3<>/dev/tcp/{target.replace(':', '/')}"]
-    yield target, argv, {"ceiling": ceiling, "policy": {"network": {"private": ["127.0.0.2/32"]}}}
+    monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("no_proxy", "localhost")
+    target, ceiling = "192.0.2.1:443", tmp_path / "ceiling.toml"
+    ceiling.write_text(f'[network]\nallow = ["{target}"]\nprivate = ["192.0.2.0/24"]')
+    argv = ["bash", "-c", ": <>/dev/tcp/192.0.2.1/443"]
+    yield target, argv, {"ceiling": ceiling, "policy": {"network": {"private": ["192.0.2.0/24"]}}}
     server.shutdown()
     server.server_close()

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import pickle
@@ -20,7 +21,9 @@ def sh(script):
 
 
 def test_a_run_has_the_shape_of_subprocess_run():
-    result = stockade.run(sh("cat; echo $WORD >&2; exit 3"), input="é", env={"WORD": "w"}, text=True)
+    result = stockade.run(
+        sh("cat; echo $WORD >&2; exit 3"), input="é", env={"WORD": "w"}, text=True
+    )
     assert (result.returncode, result.stdout, result.stderr) == (3, "é", "w\n")
     assert result.report["status"] == "exited"
     data = bytes(range(256)) * 4096
@@ -50,6 +53,7 @@ def test_any_directory_works_with_a_bounded_number_of_servers(tmp_path):
     for number in range(12):
         (cwd := tmp_path / str(number)).mkdir()
         assert stockade.run(["pwd"], cwd=cwd, text=True).stdout == f"{cwd}\n"
+    gc.collect()  # The tracebacks of earlier tests hold servers.
     children = [it.read_text() for it in Path("/proc/self/task").glob("*/children")]
     assert len(" ".join(children).split()) == 8
 

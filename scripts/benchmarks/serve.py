@@ -1,0 +1,183 @@
+"""The server and its clients: latency, sustained rate, a soak, and idle memory."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from timing import Task, bubblewrap, checkout, interleave, row, spawning
+
+HERE = Path(__file__).resolve().parent
+CLIENTS = HERE.parent.parent / "clients"
+TRUE = ["/bin/true"]
+ROUNDS = 200
+# Long enough for the pool to build the next sandbox.
+PAUSE = 0.02
+# The sustained rate: this many callers, in alternating bursts of this many runs.
+CALLERS, BURSTS, BURST = 2 * (os.cpu_count() or 1), 5, 200
+SOAK_CALLERS, SOAK_RUNS = 64, 10_000
+
+Times = dict[str, float]
+
+
+class Raw:
+    """The protocol with nothing around it. Parsing an answer is left to whoever needs it."""
+
+    def __init__(self, server: subprocess.Popen[bytes]) -> None:
+        assert server.stdin and server.stdout
+        self.pid, self.input, self.output = server.pid, server.stdin, server.stdout
+        self.ids = itertools.count()
+
+    def send(self, method: str, params: str) -> None:
+        line = f'{{"jsonrpc":"2.0","id":{next(self.ids)},"method":"{method}","params":{params}}}\n'
+        os.write(self.input.fileno(), line.encode())
+
+    def runs(self, count: int = 1, callers: int = 1, **params: object) -> Task:
+        encoded = json.dumps({"argv": TRUE, **params})
+
+        def task() -> None:
+            for _ in range(callers):
+                self.send("run", encoded)
+            for left in reversed(range(count)):
+                if b'"exit_status":0,' not in (answer := self.output.readline()):
+                    raise RuntimeError(answer)
+                if left >= callers:
+                    self.send("run", encoded)
+
+        return task
+
+
+@contextlib.contextmanager
+def raw_server(stockade: Path) -> Iterator[Raw]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen([stockade, "serve"], stdin=pipe, stdout=pipe) as server:
+        yield Raw(server)
+
+
+def in_threads(action: Callable[[int], object], count: int, callers: int) -> None:
+    def caller(first: int) -> None:
+        for number in range(first, count, callers):
+            action(number)
+
+    with ThreadPoolExecutor(callers) as pool:
+        list(pool.map(caller, range(callers)))
+
+
+def burst(task: Task) -> Task:
+    return lambda: in_threads(lambda _: task(), BURST, CALLERS)
+
+
+def measure(fresh: Task, in_session: Task, many: Task, spawner: Callable[..., Task]) -> Times:
+    bare, bwrap = spawner(TRUE), spawner([*bubblewrap(), *TRUE])
+    single = {"fresh": fresh, "session": in_session, "bare": bare, "bwrap": bwrap}
+    bursts = {"burst": many, "bwrap burst": burst(bwrap)}
+    return interleave(single, ROUNDS, PAUSE) | interleave(bursts, BURSTS, PAUSE)
+
+
+def of_server(stockade: Path) -> Times:
+    with raw_server(stockade) as raw:
+        raw.send("session.open", "{}")
+        session = json.loads(raw.output.readline())["result"]
+        return measure(raw.runs(), raw.runs(**session), raw.runs(BURST, CALLERS), spawning)
+
+
+def of_python(package: Any) -> Times:
+    def spawner(argv: list[str]) -> Task:
+        return lambda: subprocess.run(argv, capture_output=True, check=True)
+
+    def fresh() -> None:
+        package.run(TRUE, check=True)
+
+    with package.session() as session:
+        return measure(fresh, lambda: session.run(TRUE, check=True), burst(fresh), spawner)
+
+
+def of_node() -> Times:
+    with tempfile.TemporaryDirectory() as directory:
+        package = Path(directory, "package")
+        shutil.copytree(CLIENTS / "node", package, ignore=shutil.ignore_patterns("node_modules"))
+        for words in ["ci", "--ignore-scripts", "--prefer-offline"], ["run", "build"]:
+            subprocess.run(["npm", "--silent", *words], cwd=package, check=True)
+        settings = [bubblewrap(), ROUNDS, PAUSE * 1000, CALLERS, BURSTS, BURST]
+        argv = ["node", HERE / "serve_node.mjs", package / "dist/index.js", json.dumps(settings)]
+        return dict(json.loads(subprocess.check_output(argv)))
+
+
+def show(name: str, times: Times) -> None:
+    def ratio(what: str, ours: str, theirs: str, goal: str) -> None:
+        label = f"{name}: {what} ({times[ours]:.2f} / {times[theirs]:.2f} ms)"
+        row(label, f"{times[ours] / times[theirs]:.2f}x", goal)
+
+    ratio("warm run / bubblewrap", "fresh", "bwrap", "0.2x or less")
+    ratio("in a session / bare spawn", "session", "bare", "1.2x or less")
+    ours, theirs = (BURST * 1000 / times[it] for it in ("burst", "bwrap burst"))
+    label = f"{name}: runs a second / bubblewrap's ({ours:.0f} / {theirs:.0f})"
+    row(label, f"{ours / theirs:.2f}x", "1.5x or more")
+
+
+def megabytes(pid: int, field: str) -> float:
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return next(int(it.split()[1]) for it in lines if it.startswith(field)) / 1024
+
+
+def children(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for it in lists for child in it.read_text().split()]
+
+
+def at_rest(pid: int) -> dict[str, float]:
+    time.sleep(1)
+    descriptors, threads = (len(os.listdir(f"/proc/{pid}/{it}")) for it in ("fd", "task"))
+    counts = {"descriptors": descriptors, "threads": threads, "processes": len(children(pid))}
+    return {**counts, "resident MB": megabytes(pid, "Rss:")}
+
+
+def idle(stockade: Path) -> None:
+    with raw_server(stockade) as raw:
+        raw.runs()()
+        row("idle server, resident", f"{at_rest(raw.pid)['resident MB']:.1f} MB", "under 10 MB")
+        shares = sum(megabytes(pid, "Pss:") for pid in [raw.pid, *children(raw.pid)])
+        row("  with its warm sandboxes, proportional", f"{shares:.1f} MB")
+
+
+def soak(package: Any) -> None:
+    wrong = []
+
+    def echo(number: int) -> None:
+        result = client.run(["/bin/cat"], input=str(number), text=True)
+        if (result.returncode, result.stdout) != (0, str(number)):
+            wrong.append(result)
+
+    with package.Client() as client:
+        # The first runs fill the pool and the allocator's arenas.
+        in_threads(echo, SOAK_RUNS // 10, SOAK_CALLERS)
+        before = at_rest(client.pid)
+        in_threads(echo, SOAK_RUNS, SOAK_CALLERS)
+        after = at_rest(client.pid)
+    row(f"{SOAK_RUNS:,} runs from {SOAK_CALLERS} callers: failed or crossed", str(len(wrong)), "0")
+    for name in before:
+        row(f"  {name}, before and after", f"{before[name]:.3g}, {after[name]:.3g}", "no growth")
+    if wrong:
+        raise RuntimeError(wrong[0])
+
+
+def main(stockade: Path) -> None:
+    os.environ["STOCKADE_BINARY"] = str(stockade)
+    sys.path.insert(0, str(CLIENTS / "python"))
+    import stockade as package
+
+    with checkout():
+        show("server", of_server(stockade))
+        show("Python", of_python(package))
+        show("Node", of_node())
+        idle(stockade)
+        soak(package)
