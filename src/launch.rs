@@ -41,6 +41,8 @@ struct Records {
     audit: Option<Audit>,
     stage: Option<Stage>,
     scrubber: Scrubber,
+    /// Whether `scrubber` has been made from a policy.
+    has_policy: bool,
     /// The program's own denial, if that is why it was refused.
     denial: Option<Denial>,
 }
@@ -66,6 +68,12 @@ impl Invocation {
         report.program.path = self.argv[0].to_string_lossy().into_owned();
         report.denials.extend(records.denial.take());
         records.stage = None;
+        if !records.has_policy {
+            records.scrubber = match &self.session {
+                Some(session) => Scrubber::of(&session.policy, self.env.values()),
+                None => self.sandbox.scrubber_before_policy(self.env.values()),
+            };
+        }
         records.close(&mut report);
         report
     }
@@ -73,6 +81,7 @@ impl Invocation {
     fn try_launch(&self, stdio: [Stdio; 3], records: &mut Records) -> Result<Launched> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let policy = self.resolve(records)?;
+        records.has_policy = true;
         let cwd = self
             .cwd
             .as_ref()
@@ -142,7 +151,6 @@ impl Invocation {
 
     fn resolve(&self, records: &mut Records) -> Result<Arc<Policy>> {
         let mut sandbox = self.sandbox.clone();
-        records.scrubber = sandbox.scrubber_before_policy(self.env.values());
         records.audit = sandbox
             .audit
             .as_deref()

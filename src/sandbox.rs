@@ -255,20 +255,25 @@ impl Sandbox {
     }
 
     /// For a refusal that comes before there is a policy: the variables that were asked for by
-    /// flag, builder or request.
+    /// flag, builder, request or any profile that can be read.
     pub(crate) fn scrubber_before_policy<'a>(
-        &'a self,
+        &self,
         more: impl Iterator<Item = &'a String>,
     ) -> Scrubber {
-        let given = self.request.profiles.iter().filter_map(|it| {
-            if let Reference::Value(_, profile) = it { Some(&**profile) } else { None }
-        });
-        let tables = given.chain([&self.rules]).map(|profile| &profile.env);
-        let passed =
-            tables.clone().flat_map(|env| &env.pass).filter_map(|name| std::env::var(name).ok());
-        let values: Vec<String> =
-            tables.flat_map(|env| env.set.values()).chain(more).cloned().chain(passed).collect();
-        Scrubber::new(values.iter().map(String::as_bytes))
+        let (mut tables, request) = (vec![self.rules.env.clone()], &self.request);
+        for reference in request.profiles.iter().chain(&request.ceiling) {
+            let layers = crate::profile::stack(std::slice::from_ref(reference)).unwrap_or_default();
+            let own = layers.iter().filter(|it| !it.origin("env", 0, "").is_built_in());
+            tables.extend(own.map(|layer| layer.profile.env.clone()));
+        }
+        let patterns = tables.iter().flat_map(|env| &env.pass);
+        let patterns = Vec::from_iter(patterns.flat_map(|it| glob::Pattern::new(it)));
+        let passed = std::env::vars_os()
+            .filter(|(name, _)| patterns.iter().any(|it| it.matches(&name.to_string_lossy())));
+        let mut values = Vec::from_iter(passed.map(|(_, value)| value));
+        values.extend(tables.iter().flat_map(|env| env.set.values()).map(Into::into));
+        values.extend(more.map(Into::into));
+        Scrubber::new(values.iter().map(|value| value.as_encoded_bytes()))
     }
 
     /// The copy-on-write layers of a sandbox for `policy`.
