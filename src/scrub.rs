@@ -85,9 +85,6 @@ impl Scrubber {
     /// Where the secrets in `text` are, in order. One that runs to the end may be unfinished.
     fn secrets(&self, text: &[u8]) -> Vec<Range<usize>> {
         let lower = text.to_ascii_lowercase();
-        let run = |from: usize, is_part: &dyn Fn(u8) -> bool| {
-            from + lower[from..].iter().take(LONGEST).take_while(|&&byte| is_part(byte)).count()
-        };
         let mut found = Vec::new();
         for value in &self.values {
             found.extend(find_iter(&lower, value).map(|at| at..at + value.len()));
@@ -103,24 +100,24 @@ impl Scrubber {
                 _ => b"_-",
             };
             let is_part = |byte: u8| byte.is_ascii_alphanumeric() || marks.contains(&byte);
+            let mut run = run_ends(&lower, is_part);
             let starts = find_iter(&lower, prefix)
                 .filter(|&at| at == 0 || !lower[at - 1].is_ascii_alphanumeric());
             found.extend(
                 starts
-                    .map(|at| at..run(at + prefix.len(), &is_part))
+                    .map(|at| at..run(at + prefix.len()))
                     .filter(|it| it.len() >= prefix.len() + least),
             );
         }
         let is_in_word = |byte: u8| byte.is_ascii_graphic() && !b"\"'&<>".contains(&byte);
         for label in LABELS {
+            let mut run = run_ends(&lower, is_in_word);
             let starts = find_iter(&lower, label).map(|at| at + label.len());
-            found.extend(
-                starts.map(|at| at..run(at, &is_in_word)).filter(|it| it.len() >= 2 * SHORTEST),
-            );
+            found.extend(starts.map(|at| at..run(at)).filter(|it| it.len() >= 2 * SHORTEST));
         }
+        let mut run = run_ends(&lower, |byte| byte.is_ascii_graphic() && !b"/\"'".contains(&byte));
         for start in find_iter(&lower, "://").map(|at| at + 3) {
-            let authority = &lower
-                [start..run(start, &|byte| byte.is_ascii_graphic() && !b"/\"'".contains(&byte))];
+            let authority = &lower[start..run(start)];
             let login = &authority[..memchr::memrchr(b'@', authority).unwrap_or(0)];
             found.extend(
                 memchr::memchr(b':', login).map(|colon| start + colon + 1..start + login.len()),
@@ -165,6 +162,18 @@ impl Scrubber {
     /// A writer that scrubs what it passes to `inner`, a line at a time. `flush` ends the stream.
     pub fn writer<W: Write>(&self, inner: W) -> Scrubbing<W> {
         Scrubbing { scrubber: self.clone(), held: Vec::new(), inner }
+    }
+}
+
+/// Says where the run of `is_part` bytes from each place ends, for places in order. No byte is looked
+/// at twice, or output such as `sk-sk-sk-` would keep the supervisor busy for minutes.
+fn run_ends(text: &[u8], is_part: impl Fn(u8) -> bool) -> impl FnMut(usize) -> usize {
+    let mut end = 0;
+    move |from| {
+        end = from.max(end);
+        let rest = &text[end..text.len().min(from + LONGEST)];
+        end += rest.iter().take_while(|&&byte| is_part(byte)).count();
+        end
     }
 }
 

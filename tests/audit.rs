@@ -29,8 +29,14 @@ fn a_run_has_a_record_at_each_end() {
         for key in ["id", "labels", "argv", "cwd", "program", "policy_digest"] {
             assert!(!start[key].is_null() && start[key] == end[key], "{key}");
         }
-        assert_eq!(start["program"]["sha256"], hex::encode(Sha256::digest(fs::read(program).unwrap())));
-        assert_eq!([&start["labels"], &start["argv"]], [&json!({"user": "42"}), &json!(["./tool", "word"])]);
+        assert_eq!(
+            start["program"]["sha256"],
+            hex::encode(Sha256::digest(fs::read(program).unwrap()))
+        );
+        assert_eq!(
+            [&start["labels"], &start["argv"]],
+            [&json!({"user": "42"}), &json!(["./tool", "word"])]
+        );
         assert_eq!((&end["report"], ran.code), (&ran.report, Some(3)));
         assert_eq!(world.project.join(LOG).metadata().unwrap().permissions().mode() & 0o777, 0o600);
     }
@@ -135,7 +141,8 @@ fn no_secret_reaches_the_log_or_the_report() {
     let url = "https://me:decoy-password@example.com/";
     world.file("passes.toml", "env.pass = ['DEPLOY_*']");
     write(&world.outside.join(SECRET), "");
-    let (label, denied) = (format!("--label={TOKEN}={SECRET}"), format!("{}/{SECRET}", text(&world.outside)));
+    let (label, denied) =
+        (format!("--label={TOKEN}={SECRET}"), format!("{}/{SECRET}", text(&world.outside)));
     let absent = format!("--read=absent-{SECRET}");
     for passes in ["--env=DEPLOY_KEY", "--env=DEPLOY_*", "-ppasses.toml"] {
         for (flag, argv, status) in [
@@ -148,7 +155,10 @@ fn no_secret_reaches_the_log_or_the_report() {
             let ran = Ran::of(command.env("DEPLOY_KEY", SECRET)).with_report(&report);
             assert_eq!(ran.report["status"], status);
             let written = world.read(LOG) + &ran.report.to_string();
-            assert!(written.contains("[redacted]") && !written.contains("decoy"), "{passes} {flag}: {written}");
+            assert!(
+                written.contains("[redacted]") && !written.contains("decoy"),
+                "{passes} {flag}: {written}"
+            );
         }
     }
 }

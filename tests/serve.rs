@@ -67,7 +67,9 @@ impl Client {
     }
 
     fn send(&mut self, id: u64, method: &str, params: Value) {
-        self.line(json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}).to_string());
+        self.line(
+            json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}).to_string(),
+        );
     }
 
     fn notify(&mut self, method: &str, id: u64) {
@@ -155,7 +157,9 @@ fn input_and_output_are_binary_safe() {
     for world in TIERS.map(World::on) {
         let (_server, mut client) = serve(&world, &[]);
         let bytes = BASE64_STANDARD.encode(Vec::from_iter((0..=255).cycle().take(300_000)));
-        assert!(client.ok("cat", json!({"stdin": {"base64": bytes}, "encoding": "base64"})) == bytes);
+        assert!(
+            client.ok("cat", json!({"stdin": {"base64": bytes}, "encoding": "base64"})) == bytes
+        );
         let result = client.run(r"cat; printf '\377' >&2; exit 3", json!({"stdin": "é"}));
         let seen = ["stdout", "stderr", "exit_status"].map(|key| result[key].clone());
         assert_eq!(seen, [json!("é"), json!("\u{fffd}"), json!(3)]);
@@ -167,7 +171,8 @@ fn input_and_output_are_binary_safe() {
 fn a_bad_request_gets_an_error_and_the_server_goes_on() {
     let world = World::new();
     let (_server, mut client) = serve(&world, &[]);
-    let run = |params: &str| format!(r#"{{"jsonrpc":"2.0","id":1,"method":"run","params":{params}}}"#);
+    let run =
+        |params: &str| format!(r#"{{"jsonrpc":"2.0","id":1,"method":"run","params":{params}}}"#);
     for (line, code) in [
         ("{".to_owned(), -32700),
         ("[".repeat(100_000), -32700),
@@ -205,7 +210,9 @@ fn concurrent_runs_keep_their_output_apart_and_leave_nothing_behind() {
     for answer in (0..64).map(|_| client.next()) {
         assert_eq!(answer["result"]["stdout"], answer["id"].to_string(), "{answer}");
     }
-    eventually("the runs to be gone", || descriptors() <= before && children(server.0.id()).is_empty());
+    eventually("the runs to be gone", || {
+        descriptors() <= before && children(server.0.id()).is_empty()
+    });
 }
 
 #[test]
@@ -242,7 +249,10 @@ fn a_stream_keeps_characters_whole_and_stays_within_its_window() {
         message = client.next();
     }
     assert!(text == "€".repeat(100_000));
-    assert_eq!((&message["result"]["exit_status"], &message["result"]["stdout"]), (&json!(0), &json!("")));
+    assert_eq!(
+        (&message["result"]["exit_status"], &message["result"]["stdout"]),
+        (&json!(0), &json!(""))
+    );
 }
 
 #[test]
@@ -266,7 +276,10 @@ fn cancel_kills_that_run_alone() {
             for id in [3, 2, 1] {
                 client.notify("cancel", id);
                 let answer = client.next();
-                assert_eq!((&answer["id"], &answer["result"]["exit_status"]), (&json!(id), &json!(137)));
+                assert_eq!(
+                    (&answer["id"], &answer["result"]["exit_status"]),
+                    (&json!(id), &json!(137))
+                );
             }
         }
         assert_eq!(client.call("cancel", json!({"id": 1}))["result"]["cancelled"], false);
@@ -369,12 +382,18 @@ fn warm_up(server: &Process, client: &mut Client, params: &Value) {
 #[test]
 fn a_warm_run_is_confined_as_a_cold_one_whatever_has_changed() {
     let reads_data = json!({"filesystem": {"read": ["~/data"]}});
-    let profile = "mkdir -p ~/.config/stockade/profiles; cd ~/.config/stockade/profiles";
+    let profile = "mkdir -p ~/.config/stockade; cd ~/.config/stockade";
     let with_profile = |rules: &str| format!("({profile}; echo '{rules}' > mine.toml)");
     // What is there at first, the policy, what then changes, a probe, and what that then says.
     let cases = [
         ("", json!({}), "echo secret > .env", "cat .env", "Permission denied"),
-        ("touch .env", json!({}), "echo secret > new; mv new .env", "cat .env", "Permission denied"),
+        (
+            "touch .env",
+            json!({}),
+            "echo secret > new; mv new .env",
+            "cat .env",
+            "Permission denied",
+        ),
         ("touch .env", json!({}), "rm .env; echo secret > .env", "cat .env", "Permission denied"),
         ("", json!({}), "echo secret > real; ln -s real .env", "cat real", "Permission denied"),
         ("", json!({}), "mkdir .git", "touch .git/config", "Read-only"),
@@ -487,8 +506,13 @@ fn a_session_expires() {
         let (server, mut client) = serve(&world, &["--warm", "0"]);
         let session = client.session(json!({"expiry": "500ms"}));
         // On a slow host it has expired already.
-        assert_ne!(client.call("run", sh("sleep 600", session.clone()))["result"]["exit_status"], 0);
-        eventually("the session to go", || client.call("run", sh("true", session.clone()))["error"]["code"] == -32602);
+        assert_ne!(
+            client.call("run", sh("sleep 600", session.clone()))["result"]["exit_status"],
+            0
+        );
+        eventually("the session to go", || {
+            client.call("run", sh("true", session.clone()))["error"]["code"] == -32602
+        });
         assert_eq!(children(server.0.id()), [0; 0]);
     }
 }
@@ -512,7 +536,10 @@ fn requests_and_sessions_stay_under_the_ceiling() {
     for name in ["MODE", "LD_PRELOAD", "MODE=wild"] {
         session["env"] = json!({ name: "wild" });
         assert_eq!(client.call("run", sh("true", session.clone()))["error"]["code"], -32000);
-        assert_eq!(client.run("true", json!({"env": session["env"]}))["report"]["status"], "refused");
+        assert_eq!(
+            client.run("true", json!({"env": session["env"]}))["report"]["status"],
+            "refused"
+        );
     }
     (session["env"], session["timeout"]) = (json!({"OTHER": "set"}), "1h".into());
     let result = client.run("echo $MODE $OTHER", session);
@@ -528,7 +555,9 @@ fn a_stage_is_reviewed_and_applied_only_where_the_ceiling_allows() {
     client.ok("echo new > file", stage.clone());
     says(&client.call("changes.diff", stage.clone())["result"]["changes"][0]["diff"], "+new");
     let (_guest, mut guest) = serve(&world, &["--ceiling", "strict"]);
-    guest.call("changes.apply", stage.clone());
+    for method in ["changes.diff", "changes.apply", "changes.discard"] {
+        assert_eq!(guest.call(method, stage.clone())["error"]["data"]["kind"], "ceiling");
+    }
     assert!(!world.project.join("file").exists());
     client.call("changes.apply", stage.clone());
     assert_eq!(world.read("file"), "new\n");
@@ -536,6 +565,20 @@ fn a_stage_is_reviewed_and_applied_only_where_the_ceiling_allows() {
     let elsewhere = client.call("run", sh("true", json!({"stage": world.outside.join("stage")})));
     assert_eq!(elsewhere["error"]["data"]["kind"], "ceiling");
     assert_eq!(fs::read_dir(&world.outside).unwrap().count(), 0);
+}
+
+#[test]
+fn a_diff_does_not_quote_a_file_that_the_ceiling_denies() {
+    let world = World::new();
+    world.file("key", SECRET);
+    world.sh(&["--stage=../../tmp/stage"], "rm key").ok();
+    let ceiling = world.file("../ceiling.toml", "filesystem.deny = ['key']");
+    for (ceiling, is_quoted) in [(text(&ceiling), false), ("workspace", true)] {
+        let (_server, mut client) = serve(&world, &["--ceiling", ceiling]);
+        let answer = client.call("changes.diff", json!({"stage": "../../tmp/stage"}));
+        assert_eq!(answer["result"]["changes"][0]["kind"], "deleted", "{answer}");
+        assert_eq!(answer.to_string().contains(SECRET), is_quoted);
+    }
 }
 
 #[test]
@@ -581,7 +624,9 @@ impl Approvable {
     }
 
     fn serve(&self, world: &World) -> (Process, Client) {
-        serve_as(world.stockade(&["serve", "--ceiling", &self.ceiling]).env("https_proxy", &self.proxy))
+        serve_as(
+            world.stockade(&["serve", "--ceiling", &self.ceiling]).env("https_proxy", &self.proxy),
+        )
     }
 
     /// The report of `run --ask` on a terminal, where `typed` follows the question.
@@ -592,8 +637,23 @@ impl Approvable {
         unlockpt(&user).unwrap();
         let terminal = File::from(ioctl_tiocgptpeer(&user, flags).unwrap());
         let mut command = world.bare("setsid");
-        command.env("https_proxy", &self.proxy).args(["--ctty", STOCKADE, "run", "--ask", "--report", "../report"]);
-        command.args(["--ceiling", &self.ceiling, "--allow-private", PRIVATE, "sh", "-c", CONNECTS_TWICE]);
+        command.env("https_proxy", &self.proxy).args([
+            "--ctty",
+            STOCKADE,
+            "run",
+            "--ask",
+            "--report",
+            "../report",
+        ]);
+        command.args([
+            "--ceiling",
+            &self.ceiling,
+            "--allow-private",
+            PRIVATE,
+            "sh",
+            "-c",
+            CONNECTS_TWICE,
+        ]);
         command.stdin(terminal.try_clone().unwrap()).stdout(terminal.try_clone().unwrap());
         let mut run = Process(command.stderr(terminal).spawn().unwrap());
         drop(command);
@@ -604,7 +664,6 @@ impl Approvable {
         run.0.wait().unwrap();
         serde_json::from_str(&world.read("../report")).unwrap()
     }
-
 }
 
 fn approving() -> Value {

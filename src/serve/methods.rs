@@ -54,9 +54,7 @@ impl Connection {
                 let session = lock(&self.sessions).remove(&close.session);
                 Ok(json!({ "closed": session.is_some() }))
             }
-            Call::Diff(changes) => {
-                self.stage(&changes).and_then(|mut it| Ok(json!({ "changes": it.diff()? })))
-            }
+            Call::Diff(changes) => self.diff(&changes),
             Call::Apply(changes) => {
                 self.stage(&changes).and_then(|mut it| Ok(json!(it.apply(&changes.paths)?)))
             }
@@ -231,10 +229,28 @@ impl Connection {
         Err(ErrorKind::Ceiling.because(cause).into())
     }
 
+    /// Opens a stage, unless it is of a tree that the ceiling cannot write, as another tier's is.
     fn stage(&self, changes: &Changes) -> Result<Stage, Failure> {
         let mut stage = Stage::open(self.place_for_stage(&changes.stage)?)?;
-        stage.hold_under(&self.server.ceiling.resolve()?)?;
+        let ceiling = self.server.ceiling.resolve()?;
+        let is_in_reach = |path: &Path| {
+            path.ancestors().any(|it| ceiling.files.is_writable(it))
+                || ceiling.commits() && ceiling.git.dir_of(path).is_some()
+        };
+        if !stage.changed_paths()?.iter().all(|path| is_in_reach(path.as_ref())) {
+            let cause = "the stage changes a tree that is not writable under the ceiling";
+            return Err(ErrorKind::Ceiling.because(cause).into());
+        }
+        stage.hold_under(&ceiling)?;
         Ok(stage)
+    }
+
+    fn diff(&self, changes: &Changes) -> Result<Value, Failure> {
+        let (mut changes, ceiling) = (self.stage(changes)?.diff()?, self.server.ceiling.resolve()?);
+        // A diff quotes the real file.
+        let hidden = changes.iter_mut().filter(|it| !ceiling.files.is_readable(it.path.as_ref()));
+        hidden.for_each(|change| change.diff = None);
+        Ok(json!({ "changes": changes }))
     }
 }
 

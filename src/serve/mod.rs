@@ -60,7 +60,9 @@ impl Options {
         // Refuses a directory that is reached through a planted link, as `run --cwd` does.
         let policy = Sandbox::new().profile("system").current_dir(dir).resolve()?;
         let files = self.ceiling.iter_mut().filter(|it| Reference::is_path(&it.to_string_lossy()));
-        files.for_each(|path| *path = policy.caller.cwd.join(&path));
+        files
+            .filter(|it| !it.starts_with("~"))
+            .for_each(|path| *path = policy.caller.cwd.join(&path));
         for path in self.audit.iter_mut().chain(&mut self.socket) {
             *path = policy.caller.cwd.join(&path);
         }

@@ -29,7 +29,8 @@ export function absolute(path: string): string {
 }
 
 export function flags({ cwd = process.cwd(), ceiling = [], audit }: Place): string[] {
-  const layers = [ceiling].flat().map((it) => `--ceiling=${/\/|\.toml$/.test(it) ? absolute(it) : it}`);
+  const isRelative = (it: string) => /\/|\.toml$/.test(it) && !it.startsWith("~/");
+  const layers = [ceiling].flat().map((it) => `--ceiling=${isRelative(it) ? absolute(it) : it}`);
   return [`--cwd=${absolute(cwd)}`, ...layers, ...(audit === undefined ? [] : [`--audit=${absolute(audit)}`])];
 }
 

@@ -35,7 +35,8 @@ def flags(cwd: Path | None, ceiling: Path | Sequence[Path] | None, audit: Path |
     words = [f"--cwd={absolute(os.getcwd() if cwd is None else cwd)}"]
     for layer in [ceiling] if isinstance(ceiling, str | os.PathLike) else ceiling or []:
         is_name = isinstance(layer, str) and "/" not in layer and not layer.endswith(".toml")
-        words.append(f"--ceiling={layer if is_name else absolute(layer)}")
+        is_fixed = is_name or os.fspath(layer).startswith("~/")
+        words.append(f"--ceiling={os.fspath(layer) if is_fixed else absolute(layer)}")
     return words if audit is None else [*words, f"--audit={absolute(audit)}"]
 
 
