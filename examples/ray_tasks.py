@@ -4,7 +4,6 @@ RAY_USAGE_STATS_ENABLED=0 python3 ray_tasks.py
 """
 
 import ray
-
 import stockade
 
 

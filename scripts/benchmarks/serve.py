@@ -1,6 +1,7 @@
 """The server and its clients: latency, sustained rate, a soak, and idle memory."""
 
 import contextlib
+import importlib
 import itertools
 import json
 import os
@@ -108,7 +109,7 @@ def of_node() -> Times:
         for words in ["ci", "--ignore-scripts", "--prefer-offline"], ["run", "build"]:
             subprocess.run(["npm", "--silent", *words], cwd=package, check=True)
         settings = [bubblewrap(), ROUNDS, PAUSE * 1000, CALLERS, BURSTS, BURST]
-        argv = ["node", HERE / "serve_node.mjs", package / "dist/index.js", json.dumps(settings)]
+        argv = ["node", f"{HERE}/serve_node.mjs", f"{package}/dist/index.js", json.dumps(settings)]
         return dict(json.loads(subprocess.check_output(argv)))
 
 
@@ -150,7 +151,7 @@ def idle(stockade: Path) -> None:
 
 
 def soak(package: Any) -> None:
-    wrong = []
+    wrong: list[object] = []
 
     def echo(number: int) -> None:
         result = client.run(["/bin/cat"], input=str(number), text=True)
@@ -173,8 +174,7 @@ def soak(package: Any) -> None:
 def main(stockade: Path) -> None:
     os.environ["STOCKADE_BINARY"] = str(stockade)
     sys.path.insert(0, str(CLIENTS / "python"))
-    import stockade as package
-
+    package = importlib.import_module("stockade")
     with checkout():
         show("server", of_server(stockade))
         show("Python", of_python(package))
