@@ -228,6 +228,19 @@ fn a_ceiling_gives_its_limits_and_variables_but_not_its_grants() {
     world.sh(&[&flag, "--read=~/data"], probe).ok();
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_stage_does_not_create_what_the_ceiling_protects() {
+    let world = World::new();
+    for (rules, lands) in [("filesystem.protect = ['deploy.sh']", false), ("", true)] {
+        world.sh(&[&ceiling(&world, rules), "--stage=../stage"], "touch deploy.sh other").ok();
+        Ran::of(&mut world.stockade(&["changes", "apply", "../stage"]));
+        let exist = ["deploy.sh", "other"].map(|name| world.project.join(name).exists());
+        assert_eq!(exist, [lands, true]);
+        Ran::of(&mut world.stockade(&["changes", "discard", "../stage"])).ok();
+    }
+}
+
 #[test]
 fn a_run_cannot_rewrite_its_ceiling() {
     let world = World::new();

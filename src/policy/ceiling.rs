@@ -74,6 +74,9 @@ impl Policy {
                 self.files.rules.insert(path.clone(), Rule { access, ..limit.clone() });
             }
         }
+        // A stage must not bring these into being.
+        let absent = ceiling.files.absent.iter().filter(|(_, rule)| !rule.origin.is_built_in());
+        self.files.absent.extend(absent.cloned());
         self.files.fixed_links.extend(ceiling.files.fixed_links.iter().cloned());
         if self.git.access == GitAccess::Commit {
             let may_commit =

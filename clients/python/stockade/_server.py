@@ -46,7 +46,8 @@ class Server:
     def __init__(self, flags: Sequence[str]) -> None:
         self._argv = [binary(), "serve", *flags]
         self._is_closed = False
-        self._start()
+        with _lock:
+            self._start()
 
     def _start(self) -> None:
         self._channel = Channel(self._argv)
@@ -87,9 +88,7 @@ def shared(options: Place) -> Server:
     return entry[0]
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+# A child forked while a server is being started would keep copies of that server's descriptors.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
