@@ -242,6 +242,25 @@ fn a_stage_does_not_create_what_the_ceiling_protects() {
 }
 
 #[test]
+fn a_refusal_tells_nothing_of_what_is_in_a_file_beyond_the_ceiling() {
+    let (world, wrong) = (World::new(), "0".repeat(64));
+    let file = world.script("../script", format!("#!/{SECRET}\n"));
+    let digest = world.set_up("sha256sum ../script 2>/dev/null || shasum -a 256 ../script");
+    world.file("pins.toml", format!("exec.pins.'~/script' = 'sha256:{wrong}'"));
+    let sha256 = format!("--sha256={wrong}");
+    for (flag, told) in [
+        ("-ppins.toml", &digest[..64]),
+        (&sha256, &digest[..64]),
+        ("--allow-exec=~/script", SECRET),
+    ] {
+        let ran = world.run(&["--ceiling=workspace", flag], &[text(&file)]);
+        ran.refused(125, "not readable under the ceiling");
+        assert!(!ran.stderr.contains(told));
+        assert!(world.run(&[flag], &[text(&file)]).stderr.contains(told), "{flag}");
+    }
+}
+
+#[test]
 fn a_run_cannot_rewrite_its_ceiling() {
     let world = World::new();
     world.file("ceiling.toml", "");

@@ -180,15 +180,17 @@ pub struct Policy {
 
 impl Policy {
     pub(crate) fn resolve(request: &Request, caller: &Arc<Caller>) -> Result<Self> {
-        let mut policy =
-            Self::resolve_layers(&profile::stack(&request.profiles)?, request, caller)?;
+        let (layers, mut ceiling) = (profile::stack(&request.profiles)?, None);
         if !request.ceiling.is_empty() {
             // The ceiling's relative paths must not follow a working directory that is asked for.
             let fixed = Request { reserved: request.reserved.clone(), ..Request::default() };
-            let ceiling = Self::resolve_layers(&profile::stack(&request.ceiling)?, &fixed, caller)?;
-            ceiling.check_working_directory()?;
-            policy.hold_under(&ceiling)?;
+            let bound = Self::resolve_layers(&profile::stack(&request.ceiling)?, &fixed, caller)?;
+            bound.check_working_directory()?;
+            bound.admit_named_programs(&layers, request)?;
+            ceiling = Some(bound);
         }
+        let mut policy = Self::resolve_layers(&layers, request, caller)?;
+        ceiling.iter().try_for_each(|ceiling| policy.hold_under(ceiling))?;
         policy.check_working_directory()?;
         Ok(policy)
     }

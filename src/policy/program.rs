@@ -70,6 +70,36 @@ impl Policy {
         Ok(program)
     }
 
+    /// Fails unless this ceiling can read every program that a request lists or pins. Resolving
+    /// the request reads them, and a refusal would tell of their digests and first lines.
+    pub(super) fn admit_named_programs(
+        &self,
+        layers: &[std::sync::Arc<crate::profile::Layer>],
+        request: &super::Request,
+    ) -> Result<()> {
+        let tables = layers.iter().map(|layer| &layer.profile.exec);
+        let listed = tables.flat_map(|it| it.allow.iter().flatten().chain(it.pins.keys()));
+        if listed.clone().next().is_none() && request.pin.is_none() {
+            return Ok(());
+        }
+        let cwd = self.caller.working_directory(request.cwd.as_deref())?;
+        let mut named = Vec::from_iter(listed.map(|entry| self.caller.absolute(entry, &cwd)));
+        if let Some((name, _)) = &request.pin {
+            let env = super::Environment::resolve(layers, &self.caller)?;
+            named.push(exec::find(name, &cwd, &env)?);
+        }
+        let is_hidden = |path: &&PathBuf| {
+            let is_beyond = |real: PathBuf| {
+                !self.files.is_readable(&real) && !self.exec.pins.contains_key(&real)
+            };
+            path.canonicalize().is_ok_and(is_beyond)
+        };
+        named.iter().find(is_hidden).map_or(Ok(()), |path| {
+            let cause = format!("the program {} is not readable under the ceiling", quoted(path));
+            Err(ErrorKind::Ceiling.because(cause))
+        })
+    }
+
     /// The path and digest of the program called `name`, as `[exec].pins` would list them.
     pub fn pin(&self, name: &OsStr) -> Result<(PathBuf, Digest)> {
         let path = exec::find(name, &self.cwd, &self.env)?;
