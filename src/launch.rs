@@ -177,9 +177,9 @@ impl Invocation {
         sandbox.request.cwd = self.cwd.clone().or(sandbox.request.cwd);
         sandbox.request.pin = self.sha256.map(|digest| (self.argv[0].clone(), digest));
         sandbox.rules.env.set.extend(self.env.clone());
-        let policy = sandbox.resolve()?;
+        let policy = sandbox.resolve_shared()?;
         records.scrubber = Scrubber::of(&policy, [].iter());
-        Ok(policy.into())
+        Ok(policy)
     }
 
     fn find_program(

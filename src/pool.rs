@@ -1,13 +1,14 @@
 //! Sandboxes built ahead of time, each used once.
 //!
-//! A command's policy is always resolved afresh. A waiting sandbox is used only if it was built
-//! from the same rules on the very same files, so it confines exactly as a new one would.
+//! A command's policy is resolved afresh, unless nothing that it was last resolved from has changed.
+//! A waiting sandbox is used only if it was built from the same rules on the very same files, so it
+//! confines exactly as a new one would.
 
 use crate::journal::lock;
 use crate::plan::Setup;
 use crate::platform::{Enclosure, Outlets};
 use crate::policy::paths::Node;
-use crate::policy::{Access, OWN_FILES, Policy, Rule};
+use crate::policy::{Access, Caller, Evidence, OWN_FILES, Policy, Request, Rule};
 use crate::report::Isolation;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::collections::VecDeque;
@@ -37,7 +38,13 @@ struct Waiting {
     built: (Enclosure, Outlets),
 }
 
+/// All that a policy is resolved from, besides the host's files.
+type Question = (Request, Arc<Caller>, Option<u64>);
+
+const MAX_ANSWERS: usize = 16;
+
 struct Shelf {
+    answers: VecDeque<Arc<(Question, Evidence, Arc<Policy>)>>,
     waiting: VecDeque<Waiting>,
     /// `/proc/self/mountinfo`, which says when the host's mounts have changed.
     mounts: Option<File>,
@@ -53,6 +60,7 @@ impl Shelf {
         if self.mounts.as_ref().is_none_or(has_changed) {
             self.generation += 1;
             self.waiting.clear();
+            self.answers.clear();
         }
         self.generation
     }
@@ -62,7 +70,12 @@ impl Pool {
     /// Keeps up to `size` sandboxes waiting, for the policies most recently used.
     pub fn new(size: usize) -> std::io::Result<Self> {
         let mounts = File::open("/proc/self/mountinfo").ok();
-        let shelf = Arc::new(Mutex::new(Shelf { waiting: VecDeque::new(), mounts, generation: 0 }));
+        let shelf = Arc::new(Mutex::new(Shelf {
+            answers: VecDeque::new(),
+            waiting: VecDeque::new(),
+            mounts,
+            generation: 0,
+        }));
         let ((orders, received), theirs) = (sync_channel::<Order>(size), shelf.clone());
         std::thread::Builder::new().spawn(move || {
             for Order { policy, setup, spent } in received {
@@ -91,6 +104,33 @@ impl Pool {
         !is_particular && !policy.is_staged && policy.network.publish.is_empty()
     }
 
+    /// The policy that `resolve` would give.
+    pub(crate) fn policy(
+        &self,
+        question: Question,
+        resolve: impl FnOnce(&Question) -> crate::Result<Policy>,
+    ) -> crate::Result<Arc<Policy>> {
+        let (generation, known) = {
+            let mut shelf = lock(&self.shelf);
+            (shelf.check_mounts(), shelf.answers.iter().find(|it| it.0 == question).cloned())
+        };
+        if let Some((.., policy)) =
+            known.as_deref().filter(|(_, evidence, _)| evidence.still_holds())
+        {
+            return Ok(policy.clone());
+        }
+        let (policy, evidence) = Evidence::gather(|| resolve(&question));
+        let (policy, mut shelf) = (Arc::new(policy?), lock(&self.shelf));
+        shelf.answers.retain(|it| it.0 != question);
+        if let Some(evidence) =
+            evidence.filter(|_| shelf.check_mounts() == generation && !policy.is_staged)
+        {
+            shelf.answers.truncate(MAX_ANSWERS - 1);
+            shelf.answers.push_front((question, evidence, policy.clone()).into());
+        }
+        Ok(policy)
+    }
+
     pub(crate) fn take(&self, policy: &Policy, setup: &Setup) -> Option<(Enclosure, Outlets)> {
         let (anchors, mut shelf) = (anchors(policy), lock(&self.shelf));
         shelf.check_mounts();
@@ -98,7 +138,7 @@ impl Pool {
             it.anchors == anchors
                 && (it.setup.can_approve, &it.setup.replaced_files)
                     == (setup.can_approve, &setup.replaced_files)
-                && have_same_walls(&it.policy, policy)
+                && (std::ptr::eq(&*it.policy, policy) || have_same_walls(&it.policy, policy))
         };
         let at = shelf.waiting.iter().position(fits)?;
         shelf.waiting.remove(at).map(|it| it.built)

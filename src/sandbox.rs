@@ -210,12 +210,33 @@ impl Sandbox {
     }
 
     pub(crate) fn resolve(&self) -> Result<Policy> {
+        let (request, caller) = self.question()?;
+        self.answer(&request, &caller)
+    }
+
+    /// Like [`Self::resolve`], but the pool may know that the last answer still holds.
+    pub(crate) fn resolve_shared(&self) -> Result<Arc<Policy>> {
+        let (request, caller) = self.question()?;
+        match self.pool.as_ref().filter(|_| self.stage.is_none()) {
+            Some(pool) => pool
+                .policy((request, caller, self.most_output), |(request, caller, _)| {
+                    self.answer(request, caller)
+                }),
+            None => self.answer(&request, &caller).map(Arc::new),
+        }
+    }
+
+    fn question(&self) -> Result<(Request, Arc<Caller>)> {
         let mut request = self.request.clone();
         if self.rules != Profile::default() {
             request.profiles.push(Reference::Value("builder", self.rules.clone().into()));
         }
         let current = || Caller::current(crate::sys::physical_memory()).map(Arc::new);
-        let mut policy = Policy::resolve(&request, &self.caller.clone().map_or_else(current, Ok)?)?;
+        Ok((request, self.caller.clone().map_or_else(current, Ok)?))
+    }
+
+    fn answer(&self, request: &Request, caller: &Arc<Caller>) -> Result<Policy> {
+        let mut policy = Policy::resolve(request, caller)?;
         if self.stage.is_some() || policy.discards_writes {
             policy.stage();
         }

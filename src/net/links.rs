@@ -1,7 +1,7 @@
 //! The connections that are open, and the totals of those that have ended.
 
 use super::MAX_LISTED;
-use super::relay::{self, Link};
+use super::relay::Link;
 use crate::journal::lock;
 use crate::report::Connection;
 use std::collections::{BTreeMap, HashMap};

@@ -2,10 +2,11 @@
 
 use super::digest;
 use super::paths::Node;
+use super::witness::is_settled;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 /// Reading less than this is as quick as looking it up.
 const WORTH_REMEMBERING: u64 = 32 << 10;
@@ -59,13 +60,10 @@ pub fn recall_or(
 }
 
 fn ctime_will_show_writes(file: &File, node: Node) -> bool {
-    const SECOND: i64 = 1_000_000_000;
     const TMPFS: u32 = 0x0102_1994;
-    // A write in the same tick of the filesystem's clock would leave ctime as it is.
-    let tick = if node.stamp % SECOND == 0 { 2 * SECOND } else { SECOND / 50 };
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |now| now.as_nanos() as i64);
-    // So would a store through a mapping: always on tmpfs, and elsewhere while its page is dirty.
-    now - node.stamp > tick
+    // A store through a mapping leaves ctime as it is: always on tmpfs, and elsewhere while its
+    // page is dirty.
+    is_settled(node.stamp, SystemTime::now())
         && rustix::fs::fstatfs(file).is_ok_and(|fs| i128::from(fs.f_type) != i128::from(TMPFS))
         && !file.sync_data().is_err_and(|error| error.kind() != io::ErrorKind::InvalidInput)
 }

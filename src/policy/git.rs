@@ -6,6 +6,7 @@
 
 use super::files::Access;
 use super::grants::Grants;
+use super::witness::reading;
 use super::{Policy, git_index};
 use crate::error::{ErrorKind, Result};
 use crate::profile::{GitAccess, Origin, read_text};
@@ -66,7 +67,7 @@ impl Git {
     pub(super) fn discover(access: GitAccess, cwd: &Path, grants: &mut Grants) -> Result<Self> {
         let mut git = Self { access, dirs: Vec::new() };
         let dot_git = cwd.join(".git");
-        let Ok(meta) = dot_git.symlink_metadata() else { return Ok(git) };
+        let Ok(meta) = reading(&dot_git).symlink_metadata() else { return Ok(git) };
         if access == GitAccess::None {
             return Ok(git);
         }
@@ -130,7 +131,7 @@ impl Git {
             };
             for submodule in paths.iter().filter(stays_below).map(|path| tree.join(path)) {
                 let dot_git = submodule.join(".git");
-                if dot_git.symlink_metadata().is_err() {
+                if reading(&dot_git).symlink_metadata().is_err() {
                     // Not checked out. A repository planted here would be entered by git.
                     protect(grants, &submodule, SUBMODULE)?;
                     continue;
@@ -221,7 +222,7 @@ fn protect(grants: &mut Grants, path: &Path, reason: &'static str) -> Result<()>
 }
 
 fn entries(dir: &Path) -> impl Iterator<Item = DirEntry> + use<> {
-    dir.read_dir().into_iter().flatten().flatten()
+    reading(dir).read_dir().into_iter().flatten().flatten()
 }
 
 /// Whether `entry` of a git directory has a name and type that git gives to one.
@@ -264,7 +265,7 @@ fn hooks_and_includes(dir: &Path, tree: &Path) -> Vec<PathBuf> {
     let mut hooks = vec![common.join("hooks")];
     for next in 0..MAX_INCLUDES {
         let Some(config) = configs.get(next).cloned() else { break };
-        let text = read_text(&config).unwrap_or_default();
+        let text = read_text(reading(&config)).unwrap_or_default();
         hooks.extend(values(&text, "hooksPath").map(|path| tree.join(path)));
         configs.extend(values(&text, "path").map(|path| config.with_file_name("").join(path)));
     }
@@ -277,7 +278,7 @@ fn hooks_and_includes(dir: &Path, tree: &Path) -> Vec<PathBuf> {
 
 /// The real path that the pointer file `file` names.
 fn pointed_at(file: &Path) -> Option<PathBuf> {
-    let text = read_text(file).ok()?;
+    let text = read_text(reading(file)).ok()?;
     let text = text.strip_prefix("gitdir:").unwrap_or(&text).trim();
     real_or_closed(&file.parent()?.join(text))
 }
@@ -286,7 +287,9 @@ fn pointed_at(file: &Path) -> Option<PathBuf> {
 /// closed that directory in order to open it again later.
 fn real_or_closed(path: &Path) -> Option<PathBuf> {
     let is_closed = |error: std::io::Error| error.kind() == std::io::ErrorKind::PermissionDenied;
-    path.canonicalize().map_or_else(|error| is_closed(error).then(|| path.to_owned()), Some)
+    reading(path)
+        .canonicalize()
+        .map_or_else(|error| is_closed(error).then(|| path.to_owned()), Some)
 }
 
 /// The repository that `own` belongs to, if `own` points back at `worktree`. A run can write the
@@ -297,12 +300,12 @@ fn vouching_repository(own: &Path, worktree: &Path) -> Option<PathBuf> {
         return Some(parent.parent()?.to_owned());
     }
     let back = setting(&own.join("config"), "worktree").pop()?;
-    (own.join(back).canonicalize().ok()? == worktree).then(|| own.to_owned())
+    (reading(&own.join(back)).canonicalize().ok()? == worktree).then(|| own.to_owned())
 }
 
 /// Every value of `key`, in any section, of the git config file `file`.
 pub fn setting(file: &Path, key: &str) -> Vec<PathBuf> {
-    values(&read_text(file).unwrap_or_default(), key).collect()
+    values(&read_text(reading(file)).unwrap_or_default(), key).collect()
 }
 
 fn values(config: &str, key: &str) -> impl Iterator<Item = PathBuf> {

@@ -62,7 +62,9 @@ pub fn submodules(dir: &Path) -> Vec<PathBuf> {
 fn open(dir: &Path) -> Option<File> {
     // An earlier run may have made the directory, and put a pipe in the index's place.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    rustix::fs::open(dir.join("index"), flags, Mode::empty()).ok().map(File::from)
+    rustix::fs::open(super::witness::reading(&dir.join("index")), flags, Mode::empty())
+        .ok()
+        .map(File::from)
 }
 
 fn standing(dir: &Path) -> HashSet<Entrance> {

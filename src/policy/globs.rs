@@ -1,6 +1,7 @@
 //! Expanding globs in trees that a run may have prepared: bounded, and never led astray by a link.
 
 use super::paths::{is_glob, is_missing};
+use super::witness::reading;
 use glob::Pattern;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -43,7 +44,7 @@ impl Globber {
                     "it matches more than {MAX_MATCHES} paths; name the directories that hold them"
                 )));
             }
-            [] if at.symlink_metadata().is_err_and(|error| is_missing(&error)) => {}
+            [] if reading(&at).symlink_metadata().is_err_and(|error| is_missing(&error)) => {}
             [] => found.push(at),
             [part, rest @ ..] if *part == "**" => {
                 self.descend(at.clone(), rest, found)?;
@@ -76,7 +77,7 @@ impl Globber {
             let entry = entry?;
             Ok((entry.file_name(), entry.file_type()?.is_dir()))
         };
-        let listing: Listing = match dir.read_dir() {
+        let listing: Listing = match reading(dir).read_dir() {
             Ok(entries) => entries.map(describe).collect::<io::Result<_>>()?,
             Err(error) if is_missing(&error) || !could_be_opened_up(dir) => Rc::new([]),
             Err(error) => return Err(io::Error::other(format!("{}: {error}", dir.display()))),

@@ -3,6 +3,7 @@
 use super::files::{Access, Files, Rule};
 use super::globs::{Globber, could_be_opened_up};
 use super::paths::{Kind, Resolved, Resolver, is_glob, is_within};
+use super::witness::reading;
 use super::{Caller, PathMap};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::profile::{Layer, Origin};
@@ -123,7 +124,7 @@ impl<'a> Grants<'a> {
     ) -> Result<Vec<PathBuf>> {
         let text = entry.as_os_str().as_bytes();
         let is_padded =
-            text.trim_ascii() != text && !self.caller.absolute(entry, self.cwd).exists();
+            text.trim_ascii() != text && !reading(&self.caller.absolute(entry, self.cwd)).exists();
         if text.is_empty() || is_padded {
             let cause = "the path is empty, or has a space before or after it";
             return Err(ErrorKind::Policy.because(format!("{origin}: {cause}")));
@@ -137,7 +138,7 @@ impl<'a> Grants<'a> {
                 let value = self.caller.env.get(OsStr::from_bytes(name)).map(Path::new);
                 // A variable must not open the whole home, nor narrow a venv in the workspace.
                 let fits = |dir: &&Path| {
-                    let real = dir.canonicalize().unwrap_or_default();
+                    let real = reading(dir).canonicalize().unwrap_or_default();
                     restricts || self.caller.can_be_workspace(&real) && !real.starts_with(self.cwd)
                 };
                 match value.filter(|dir| dir.is_absolute()).filter(fits) {
@@ -272,7 +273,8 @@ impl<'a> Grants<'a> {
 fn grant(files: &mut Files, wanted: Wanted) -> Result<()> {
     // The root is always the sandbox's own, so a grant of it is a grant of what it holds.
     if wanted.at.path.parent().is_none() {
-        for entry in std::fs::read_dir("/").or_refuse(ErrorKind::Policy, &wanted.origin)?.flatten()
+        for entry in
+            reading("/".as_ref()).read_dir().or_refuse(ErrorKind::Policy, &wanted.origin)?.flatten()
         {
             let (path, Ok(meta)) = (entry.path(), entry.metadata()) else { continue };
             if let Ok(target) = path.read_link() {

@@ -17,6 +17,7 @@ mod network;
 mod path_map;
 pub(crate) mod paths;
 mod program;
+mod witness;
 
 pub use describe::Line;
 pub(crate) use env::Environment;
@@ -26,6 +27,7 @@ pub use judge::{Operation, Verdict};
 pub(crate) use network::Network;
 pub(crate) use path_map::PathMap;
 pub(crate) use program::Program;
+pub(crate) use witness::Evidence;
 
 use crate::error::{Context, ErrorKind, Result};
 use crate::profile::{self, Digest, GitAccess, Guarantee, Layer, Limit, Origin, Reference};
@@ -41,7 +43,7 @@ use std::sync::Arc;
 pub(crate) const OWN_FILES: &str = "stockade's own files";
 
 /// Facts about the process that asks for a sandbox.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Caller {
     /// Empty if it has been deleted.
     pub cwd: PathBuf,
@@ -143,7 +145,7 @@ pub(crate) fn refuse_planted_links(path: &Path) -> std::io::Result<()> {
 }
 
 /// Everything that a policy is resolved from.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Request {
     pub profiles: Vec<Reference>,
     pub cwd: Option<PathBuf>,
@@ -208,6 +210,13 @@ impl Policy {
             let path = exec::find(name, &cwd, &env)?;
             path.metadata().or_refuse(ErrorKind::NotFound, quoted(name))?;
             exec.pin(path, *digest, Origin::implied("--sha256"))?;
+        }
+        layers
+            .iter()
+            .flat_map(|it| &it.file)
+            .for_each(|file| _ = witness::reading(&caller.cwd.join(file)));
+        if !exec.named.is_empty() {
+            witness::give_up();
         }
         let mut policy = Self {
             caller: caller.clone(),

@@ -86,6 +86,7 @@ impl Resolver {
         if let Some(entry) = self.seen.get(path.as_os_str()) {
             return Ok(entry.clone());
         }
+        parents(path).skip(1).take(1).for_each(super::witness::looking_into);
         let entry = match path.symlink_metadata() {
             Ok(meta) if meta.is_symlink() => Entry::Link(path.read_link()?),
             Ok(meta) => Entry::Node(Node::from(&meta)),

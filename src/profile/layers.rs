@@ -45,7 +45,7 @@ pub fn user_profiles() -> Vec<(String, PathBuf)> {
 }
 
 /// A profile to lay on a policy.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Reference {
     /// A path if it has a `/` or ends in `.toml`; otherwise a built-in or user profile's name.
     NameOrPath(PathBuf),
