@@ -21,6 +21,7 @@ fn errors_name_the_file_the_line_and_the_fix() {
     let world = World::new();
     for (profile, place, fix) in [
         ("[filesystem]\n\nraed = []\n", "p.toml:3", "did you mean `read`?"),
+        ("extends\u{a0}= []\n", "p.toml:1", "U+00A0"),
         ("[limit]\n", "p.toml:1", "did you mean `limits`?"),
         ("without = ['netwrok']\n", "p.toml:1", "did you mean `network`?"),
         ("[filesystem]\nread = '/usr'\n", "p.toml:2", "put it in [ ]"),

@@ -151,20 +151,7 @@ fn rlimits(policy: &Policy, host: &Host, most_processes: Option<u64>) -> Vec<(Re
     // machine's total is the cheap upper bound.
     let others =
         if host.has_namespaces() { 1 } else { 2 * u64::from(rustix::system::sysinfo().procs) };
-    [
-        // One byte: too small for a core file, and the value that keeps a core from being piped
-        // to the host's crash handler.
-        (Resource::Core, Some(1)),
-        (Resource::Nproc, most_processes.map(|most| most + others)),
-        (Resource::Fsize, policy.limit(Limit::FileSize)),
-        (Resource::Nofile, policy.limit(Limit::OpenFiles)),
-        // A backstop for each process; sampling holds the sum.
-        (Resource::Cpu, policy.limit(Limit::Cpu).map(|millis| millis / 1000 + 2)),
-    ]
-    .into_iter()
-    .filter_map(|(resource, wanted)| {
-        let limit = Some(wanted?.min(process::getrlimit(resource).maximum.unwrap_or(u64::MAX)));
-        Some((resource, Rlimit { current: limit, maximum: limit }))
-    })
-    .collect()
+    // One byte is too small for a core file, and is the value that keeps a core from being piped
+    // to the host's crash handler.
+    crate::plan::rlimits(policy, 1, most_processes.map(|most| most + others))
 }

@@ -18,20 +18,7 @@ const LATEST: Duration = Duration::from_millis(250);
 pub fn rlimits(policy: &Policy) -> Vec<(Resource, Rlimit)> {
     // All else that the user runs counts too, of which the machine's total is an upper bound.
     let others = || 2 * darwin::all_pids(&mut Mark::room()).len() as u64;
-    [
-        (Resource::Core, Some(0)),
-        (Resource::Fsize, policy.limit(Limit::FileSize)),
-        (Resource::Nofile, policy.limit(Limit::OpenFiles)),
-        // These two are backstops; sampling holds the sums.
-        (Resource::Nproc, policy.limit(Limit::Processes).map(|most| most + others())),
-        (Resource::Cpu, policy.limit(Limit::Cpu).map(|millis| millis / 1000 + 2)),
-    ]
-    .into_iter()
-    .filter_map(|(resource, wanted)| {
-        let limit = Some(wanted?.min(process::getrlimit(resource).maximum.unwrap_or(u64::MAX)));
-        Some((resource, Rlimit { current: limit, maximum: limit }))
-    })
-    .collect()
+    crate::plan::rlimits(policy, 0, policy.limit(Limit::Processes).map(|most| most + others()))
 }
 
 /// Processor time, in microseconds.

@@ -20,7 +20,9 @@ pub mod traps;
 pub use job::{Job, Stream};
 
 use crate::error::{Error, ErrorKind};
-use crate::profile::Guarantee;
+use crate::policy::Policy;
+use crate::profile::{Guarantee, Limit};
+use rustix::process::{Resource, Rlimit, getrlimit};
 use rustix::termios::{Termios, Winsize};
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
@@ -69,6 +71,24 @@ pub fn cannot_keep(guarantee: Guarantee, cause: impl Display, cure: impl Display
         "this host cannot keep the `{guarantee}` guarantee: {cause}.\n\
          To cure it, {cure}. To run anyway, pass --without {guarantee}"
     ))
+}
+
+/// The command's resource limits. None is above the caller's own.
+pub fn rlimits(policy: &Policy, core: u64, processes: Option<u64>) -> Vec<(Resource, Rlimit)> {
+    [
+        (Resource::Core, Some(core)),
+        (Resource::Nproc, processes),
+        (Resource::Fsize, policy.limit(Limit::FileSize)),
+        (Resource::Nofile, policy.limit(Limit::OpenFiles)),
+        // A backstop for each process; sampling holds the sum.
+        (Resource::Cpu, policy.limit(Limit::Cpu).map(|millis| millis / 1000 + 2)),
+    ]
+    .into_iter()
+    .filter_map(|(resource, wanted)| {
+        let limit = Some(wanted?.min(getrlimit(resource).maximum.unwrap_or(u64::MAX)));
+        Some((resource, Rlimit { current: limit, maximum: limit }))
+    })
+    .collect()
 }
 
 fn c_path(path: impl AsRef<Path>) -> CString {

@@ -30,7 +30,15 @@ pub fn parse_toml<T: DeserializeOwned>(name: &str, text: &str) -> Result<T> {
         let start = error.span().map_or(0, |span| span.start.min(text.len()));
         let line = text.as_bytes()[..start].iter().filter(|&&byte| byte == b'\n').count();
         let shown: String = text.lines().nth(line).unwrap_or("").trim().chars().take(120).collect();
-        let cause = with_fix(error.message().trim());
+        let mut cause = with_fix(error.message().trim());
+        let is_lookalike =
+            |c: &char| !c.is_ascii() && (c.is_whitespace() || "“”‘’\u{200b}".contains(*c));
+        if let Some(c) = text.lines().nth(line).unwrap_or("").chars().find(is_lookalike) {
+            cause += &format!(
+                "; the line has U+{:04X}, where a plain space or quote may be meant",
+                u32::from(c)
+            );
+        }
         ErrorKind::Profile.because(format!("{name}:{}: {cause}\n    {shown}", line + 1))
     })
 }
