@@ -115,12 +115,14 @@ impl Connection {
             id.into_iter().for_each(|id| self.respond(id, &result));
             drop((served, aftermath));
             lock(&self.in_flight).remove(&answered);
-            self.server.in_flight.fetch_sub(1, SeqCst);
+            let was_last = self.server.in_flight.fetch_sub(1, SeqCst) == 1;
             if self
                 .idle_threads
                 .fetch_update(SeqCst, SeqCst, |idle| (idle < MAX_IDLE_THREADS).then_some(idle + 1))
                 .is_err()
             {
+                // A burst has ended. What it used would stay resident, and be copied at each fork.
+                was_last.then(crate::sys::release_free_memory);
                 return;
             }
         }

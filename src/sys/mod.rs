@@ -113,3 +113,10 @@ pub fn wait(pid: i32, options: i32) -> Result<Option<Waited>> {
     let max_rss_kb = usage.ru_maxrss as u64 / if cfg!(target_os = "macos") { 1024 } else { 1 };
     Ok((pid != 0).then_some(Waited { pid, status, cpu_us, max_rss_kb }))
 }
+
+/// Gives the system the memory that the allocator has kept since it was freed.
+pub fn release_free_memory() {
+    // SAFETY: it takes the allocator's own locks, and touches only free memory.
+    #[cfg(target_env = "gnu")]
+    let _ = unsafe { libc::malloc_trim(0) };
+}
