@@ -217,6 +217,12 @@ impl<W: Write> Write for Scrubbing<W> {
                     .map_or(open.start.saturating_sub(LONGEST), |at| at + 1),
                 None => cut,
             };
+            if cut > 0 && held[cut - 1] != b'\n' {
+                // Inside a line, a secret must not be parted from the label or URL that marks it.
+                let next = secrets.iter().find(|it| it.end > cut && it.start < cut + LONGEST);
+                let last = || secrets.iter().rev().find(|it| it.end <= cut).map_or(0, |it| it.end);
+                cut = next.map_or(cut, |it| last().max(it.start.saturating_sub(LONGEST)));
+            }
             cut =
                 secrets.iter().find(|it| it.start < cut && it.end > cut).map_or(cut, |it| it.start);
             self.inner.write_all(&redact(&held[..cut], &secrets))?;

@@ -56,6 +56,7 @@ impl Sandbox {
                 let left = || expiry.saturating_sub(opened.elapsed());
                 while stopped.recv_timeout(interval.min(left())) == Err(RecvTimeoutError::Timeout)
                     && !left().is_zero()
+                    && instance.is_intact()
                 {
                     match instance.enclosure.look(&instance.policy) {
                         Ok(next) => interval = next,

@@ -25,15 +25,11 @@ def fill(tree: Path, files: int) -> Path:
 
 def reviews(stockade: Path, tree: Path, changed: int) -> tuple[Task, Task]:
     """A diff, and an apply that has a fresh stage each time. Both are of `changed` files."""
-    stages = [
-        tree.with_name(f"{tree.name}-{changed}-{turn}") for turn in range(ROUNDS + 2)
-    ]
+    stages = [tree.with_name(f"{tree.name}-{changed}-{turn}") for turn in range(ROUNDS + 2)]
     for stage in stages:
         # Each writes its own new files, so that no apply conflicts with an earlier one.
         run: list[str | Path] = [stockade, "run", "--cwd", tree, "--stage", stage, "--"]
-        subprocess.run(
-            [*run, "sh", "-ec", ADD, "sh", str(changed), stage.name], check=True
-        )
+        subprocess.run([*run, "sh", "-ec", ADD, "sh", str(changed), stage.name], check=True)
     applies = (spawning([stockade, "changes", "apply", stage]) for stage in stages[1:])
     return spawning([stockade, "changes", "diff", stages[0]]), lambda: next(applies)()
 
@@ -44,9 +40,7 @@ def main(stockade: Path) -> None:
         # An apply waits for the disk, which must not still be busy with these.
         os.sync()
 
-        launches = {
-            "plain": spawning([stockade, "run", "--cwd", trees[SMALL], "--", "true"])
-        }
+        launches = {"plain": spawning([stockade, "run", "--cwd", trees[SMALL], "--", "true"])}
         for files, tree in trees.items():
             run: list[str | Path] = [
                 stockade,
@@ -74,8 +68,6 @@ def main(stockade: Path) -> None:
             ms = interleave({str(case): tasks[case][index] for case in cases}, ROUNDS)
             for files, changed in cases:
                 taken = ms[str((files, changed))]
-                row(
-                    f"{verb}, {changed:,} changes in {files:,} files", f"{taken:.1f} ms"
-                )
+                row(f"{verb}, {changed:,} changes in {files:,} files", f"{taken:.1f} ms")
             ratio = ms[str((LARGE, FEW))] / ms[str((SMALL, FEW))]
             row(f"{verb}, large tree / small", f"{ratio:.2f}x", "1x")

@@ -50,7 +50,7 @@ def main(stockade: Path) -> None:
         (here / "src/lib.rs").write_text("".join(FUNCTION.format(index) for index in range(25)))
         (here / "test_work.py").write_text(TESTS)
         (here / "work.js").write_text(SCRIPT)
-        (here / "main.c").write_text("#include <stdio.h>\nint main(void) { puts(\"\"); }\n")
+        (here / "main.c").write_text('#include <stdio.h>\nint main(void) { puts(""); }\n')
         build = ["sh", "-c", "rm -rf target && cargo build --offline"]
         compare("a cargo build", build, 21)
         compare("a Python test run", [sys.executable, "-m", "unittest"], 21)

@@ -116,6 +116,7 @@ fn manual(text: &mut Vec<u8>) -> std::io::Result<()> {
 }
 
 pub fn main() -> ExitCode {
+    crate::sys::prefault_heap();
     let status = match Cli::try_parse() {
         Ok(cli) => cli.main().unwrap_or_else(|error| {
             print::tell(print::BAD, &error);

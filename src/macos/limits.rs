@@ -7,7 +7,7 @@ use crate::policy::{Policy, paths};
 use crate::profile::Limit;
 use crate::report::Enforcer;
 use crate::sys::darwin::{self, Usage};
-use rustix::process::{self, Resource, Rlimit};
+use rustix::process::{Resource, Rlimit};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 

@@ -146,6 +146,7 @@ export interface Report {
   isolation: Isolation | null;
   limit: Limit | null;
   limits: Readonly<Record<string, LimitRecord>>;
+  lost_output: boolean;
   notes: readonly (string)[];
   program: ProgramRecord;
   signal: number | null;

@@ -149,6 +149,7 @@ Report = TypedDict("Report", {
     "isolation": Isolation | None,
     "limit": Limit | None,
     "limits": Mapping[str, LimitRecord],
+    "lost_output": bool,
     "notes": Sequence[str],
     "program": ProgramRecord,
     "signal": int | None,
