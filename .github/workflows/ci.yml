@@ -27,7 +27,7 @@ jobs:
       # Ubuntu withholds capabilities in user namespaces, and the tests cover both kinds of host.
       - name: Allow user namespaces on this throw-away machine
         run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
-      - run: .ci/run
+      - run: sudo env "PATH=$PATH" "HOME=$HOME" .ci/run
 
   macos:
     runs-on: macos-latest
