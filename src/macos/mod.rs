@@ -10,7 +10,7 @@ use crate::error::{Context, ErrorKind, Result};
 use crate::journal::lock;
 use crate::plan::seatbelt::{self, Surroundings};
 use crate::plan::{Job, Setup, cannot_keep};
-use crate::policy::{Policy, digest};
+use crate::policy::{Policy, cache};
 use crate::profile::Guarantee;
 use crate::report::Isolation;
 use crate::sys::wire::{self, Reach};
@@ -103,7 +103,7 @@ impl Enclosure {
         }
         let scratch = seatbelt::needs_scratch(policy).then(make_scratch).transpose()?;
         surroundings.scratch = scratch.as_ref().map(|dir| dir.path().to_owned());
-        let profiles = digest::cache_dir().map(|dir| dir.join(&mark.name));
+        let profiles = cache::directory().map(|dir| dir.join(&mark.name));
         let made = Vec::from_iter(surroundings.scratch.iter().chain(&profiles).cloned());
         let ((control, lifeline), mut room) = (UnixStream::pair()?, Mark::room());
         let pid = darwin::fork(|| warden::main(&lifeline, &mark, &mut room, &made))?;

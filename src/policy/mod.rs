@@ -1,7 +1,7 @@
 //! Layers and facts about the host become one [`Policy`]. Enforcement, `check`, `why` and
 //! `--explain` all read from it.
 
-mod cache;
+pub(crate) mod cache;
 mod ceiling;
 mod describe;
 pub(crate) mod digest;
