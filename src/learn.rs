@@ -46,6 +46,7 @@ impl Lessons {
                     let key = KEYS.iter().find(|(known, _)| known == flag).map(|(_, key)| *key);
                     let is_worthy = |key: &&str| {
                         !probes
+                            || *key == "extends"
                             || *key == "filesystem.read"
                                 && may_be_whole(value.as_ref(), policy)
                                 && !is_often_probed(denial.operation, &denial.target)

@@ -71,6 +71,14 @@ impl Sandbox {
         self
     }
 
+    /// Like [`Sandbox::layer`], but what `profile` extends is laid on as `-p` lays it: `git`
+    /// alone goes over `workspace`.
+    pub(crate) fn lay_on(&mut self, name: &'static str, mut profile: Profile) {
+        let parents = profile.extends.take_if(|parents| !parents.is_empty());
+        parents.into_iter().flatten().for_each(|parent| _ = self.profile(parent));
+        self.layer(name, profile);
+    }
+
     /// The topmost layer, for whatever has no method of its own.
     pub fn rules(&mut self) -> &mut Profile {
         &mut self.rules

@@ -73,10 +73,12 @@ impl Scrubber {
                     .iter()
                     .any(|(it, origin)| origin.is_built_in() && it.matches(name))
         };
-        let added =
-            policy.env.variables.iter().filter(|(name, it)| {
-                !it.origin.is_built_in() && !is_ordinary(&name.to_string_lossy())
-            });
+        let added = policy.env.variables.iter().filter(|(name, it)| {
+            let name = name.to_string_lossy();
+            !it.origin.is_built_in()
+                && !is_ordinary(&name)
+                && (it.is_passed || !is_setting(&name, it.value.as_encoded_bytes()))
+        });
         Self::new(
             added.map(|(_, it)| it.value.as_encoded_bytes()).chain(more.map(String::as_bytes)),
         )
@@ -175,6 +177,14 @@ fn run_ends(text: &[u8], is_part: impl Fn(u8) -> bool) -> impl FnMut(usize) -> u
         end += rest.iter().take_while(|&&byte| is_part(byte)).count();
         end
     }
+}
+
+/// Whether a variable is like `MODE=data`: a plain word, which may well be in a path too.
+fn is_setting(name: &str, value: &[u8]) -> bool {
+    let is_secret = ["KEY", "TOKEN", "SECRET", "PASS", "PW", "AUTH", "CRED", "PIN"]
+        .iter()
+        .any(|part| name.to_uppercase().contains(part));
+    !is_secret && value.len() < 12 && value.iter().all(u8::is_ascii_lowercase)
 }
 
 fn redact(text: &[u8], secrets: &[Range<usize>]) -> Vec<u8> {

@@ -109,6 +109,17 @@ fn a_runtimes_probing_does_not_bury_the_denial_that_mattered() {
 }
 
 #[test]
+fn a_refused_commit_points_to_the_git_add_on() {
+    needs!("git");
+    let world = World::new();
+    world.set_up("git init -q && touch file");
+    let ran = world.run(&["--explain", "--env", "MODE=project"], &["git", "add", "file"]);
+    ran.failed_with("project/.git/index.lock (rule: workspace:");
+    ran.failed_with("allow it with -p git");
+    world.run(&["-p", "git"], &["git", "add", "file"]).ok();
+}
+
+#[test]
 fn why_gives_the_rule_and_an_exit_status() {
     let world = World::new();
     world.file(".git/config", "");

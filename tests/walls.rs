@@ -333,6 +333,15 @@ fn dot_env_is_hidden_or_nothing_runs() {
 }
 
 #[test]
+fn a_dot_env_directory_is_denied_unless_it_is_a_python_environment() {
+    let world = World::new();
+    world.file(".env/file", SECRET);
+    world.denies(&[], &["read", ".env/file"], "EACCES");
+    world.file(".env/pyvenv.cfg", "");
+    assert_eq!(world.probe(&[], &["read", ".env/file"]), "ok");
+}
+
+#[test]
 fn a_run_is_ended_if_the_host_uncovers_a_denied_file() {
     let world = World::new();
     world.file(".env", "old");

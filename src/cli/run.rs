@@ -168,10 +168,12 @@ pub fn summarise(report: &Report) {
             Enforcer::PidMax => "pid_max",
             Enforcer::Tmpfs => "the size of a tmpfs",
         };
+        let is_bytes = matches!(limit, crate::Limit::Memory) && record.value < 1 << 20;
+        let unit = if is_bytes { "; a size with no unit is in bytes" } else { "" };
         tell(
             BAD,
             format_args!(
-                "the run passed its {limit} limit of {} (held by {how})",
+                "the run passed its {limit} limit of {} (held by {how}){unit}",
                 limit.spell(record.value)
             ),
         );

@@ -143,6 +143,8 @@ impl Mediator {
     }
 
     fn note_denial(&self, operation: Operation, verdict: Verdict, path: &Path, only_looks: bool) {
+        // `git status` tries this and does without; `git commit` cannot.
+        let only_looks = only_looks || path.ends_with(".git/index.lock");
         let is_argument = self.setup.arguments.iter().any(|it| self.policy.cwd.join(it) == path);
         let probe = !is_argument && (only_looks || is_often_probed(operation, &verdict.target));
         self.journal.deny(Denial { probe, ..Denial::new(operation, verdict) });

@@ -96,10 +96,11 @@ impl Link {
     pub fn progress(&self) -> [u64; 2] {
         // One write to a slow server can take minutes, while the kernel's queue shows each step.
         #[cfg(target_os = "linux")]
-        let queued = self.outside.get().and_then(|it| crate::sys::sockets::unsent(it).ok());
+        let queued =
+            self.outside.get().and_then(|it| crate::sys::sockets::unsent(it).ok()).unwrap_or(0);
         #[cfg(not(target_os = "linux"))]
-        let queued = None;
-        [self.sent.load(Relaxed), queued.unwrap_or(0)]
+        let queued = 0;
+        [self.sent.load(Relaxed), queued]
     }
 
     pub fn shut_down(&self) {

@@ -144,7 +144,14 @@ pub fn find(name: &OsStr, cwd: &Path, env: &Environment) -> Result<PathBuf> {
     files
         .find(|path| rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok())
         .or(first)
-        .ok_or_else(|| ErrorKind::NotFound.because(format!("{}: not found in PATH", quoted(name))))
+        .ok_or_else(|| {
+            let fix = match name.as_bytes().contains(&b' ') {
+                true => "; there is no shell, so give each argument as a word of its own",
+                false if cwd.join(name).is_file() => "; for the file here, put ./ before it",
+                false => "",
+            };
+            ErrorKind::NotFound.because(format!("{}: not found in PATH{fix}", quoted(name)))
+        })
 }
 
 /// The interpreter that the file at `path` names, if it names one.

@@ -39,6 +39,9 @@ impl Wanted {
             }
             (Deny | Protect, _) | (Scratch, None | Some(Directory)) => None,
             (Scratch, _) => Some("is not a directory"),
+            (_, None) if is_glob(self.at.path.as_os_str()) => Some(
+                "does not exist; globs work only in `deny`, `protect` and [filesystem.optional]",
+            ),
             (_, None) => Some("does not exist; create it, or list it in [filesystem.optional]"),
             (Device, Some(Kind::Device | Directory)) | (Socket, Some(Kind::Socket)) => None,
             (Device, _) => Some("is not a device"),
@@ -170,6 +173,16 @@ impl<'a> Grants<'a> {
             Err(error) => return Err(error).or_refuse(ErrorKind::Policy, origin),
         };
         if optional && at.node.is_none() && access != Access::Scratch {
+            return Ok(());
+        }
+        // A directory called `.env` is often a Python environment rather than secrets.
+        let is_default =
+            access == Access::Deny && origin.is_built_in() && at.path.parent() == Some(self.cwd);
+        if is_default
+            && at.node.is_some_and(|node| node.kind == Kind::Directory)
+            && at.path.ends_with(".env")
+            && reading(&at.path.join("pyvenv.cfg")).exists()
+        {
             return Ok(());
         }
         let wanted = Wanted { at, access, origin, optional };

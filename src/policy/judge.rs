@@ -55,7 +55,7 @@ impl Verdict {
 pub const GENERATED_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
 
 /// Files that libraries and shells read unasked, and do without.
-const OPTIONAL_FILES: [&str; 22] = [
+const OPTIONAL_FILES: [&str; 23] = [
     "/sys/*",
     "/proc/*",
     "/run/systemd/*",
@@ -65,6 +65,7 @@ const OPTIONAL_FILES: [&str; 22] = [
     "/etc/ld.so.*",
     "/etc/host.conf",
     "/etc/gai.conf",
+    "/etc/gnutls/*",
     "/etc/locale.*",
     "/etc/timezone",
     "/etc/*_version",
@@ -84,9 +85,7 @@ const OPTIONAL_FILES: [&str; 22] = [
 pub fn is_often_probed(operation: Operation, path: &str) -> bool {
     static FILES: LazyLock<Vec<Pattern>> =
         LazyLock::new(|| OPTIONAL_FILES.iter().filter_map(|it| Pattern::new(it).ok()).collect());
-    let is_cache = path.contains("/__pycache__")
-        || path.ends_with("_history")
-        || path.ends_with("/.git/index.lock");
+    let is_cache = path.contains("/__pycache__") || path.ends_with("_history");
     is_cache
         || (operation != Operation::Write || path.starts_with("/dev/"))
             && FILES.iter().any(|it| it.matches(path))
@@ -158,6 +157,12 @@ impl Policy {
                     Some(format!("--allow-exec {}", quoted(&at.path))),
                 ),
             },
+            None if operation == Operation::Write
+                && !self.files.is_writable(&at.path)
+                && self.commit_may_write(&at.path) =>
+            {
+                Verdict::allowed(target, "git.access commit")
+            }
             None => Verdict::allowed(target, named),
         }
     }

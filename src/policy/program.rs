@@ -146,6 +146,12 @@ impl Policy {
                     Ok(()) => error.to_string(),
                 }
             }
+            None if error.raw_os_error() == Some(libc::ENOEXEC) => {
+                format!("{error}; a script needs a #! line")
+            }
+            _ if rustix::fs::access(&program.path, rustix::fs::Access::EXEC_OK).is_err() => {
+                format!("{error}; it needs `chmod +x`")
+            }
             _ => error.to_string(),
         };
         ErrorKind::NotRunnable.because(format!("cannot run {path}: {cause}"))

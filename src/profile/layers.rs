@@ -114,11 +114,12 @@ fn locate(wanted: &Path, base: &Path) -> Result<PathBuf> {
     if let Some((_, path)) = own.iter().find(|(known, _)| *known == name) {
         return Ok(path.clone());
     }
+    let file = format!("{name}.toml");
     let known = BUILT_IN.iter().map(|(name, _)| *name).chain(own.iter().map(|(name, _)| &**name));
     Err(ErrorKind::Profile.because(format!(
         "no profile is called {}; did you mean `{}`? A path needs a / or the ending .toml",
         quoted(wanted),
-        nearest(&name, known).unwrap_or_default(),
+        if base.join(&file).exists() { &file } else { nearest(&name, known).unwrap_or_default() },
     )))
 }
 

@@ -75,16 +75,12 @@ impl Connection {
     ) -> Result<Sandbox, Failure> {
         let mut sandbox = self.server.base.clone();
         sandbox.request.cwd = cwd;
-        if let Some(mut policy) = policy {
-            let parents = policy.extends.take();
+        if let Some(policy) = policy {
             // An error in reading a file would show its contents, which the ceiling may not allow.
-            if parents.iter().flatten().any(|name| Reference::is_path(name)) {
+            if policy.extends.iter().flatten().any(|name| Reference::is_path(name)) {
                 return Err(invalid("a request can extend profiles by name only"));
             }
-            // As with -p: `git` alone is laid over `workspace`.
-            parents.iter().flatten().for_each(|name| _ = sandbox.profile(name));
-            sandbox
-                .layer("the request", Profile { extends: parents.filter(Vec::is_empty), ..policy });
+            sandbox.lay_on("the request", policy);
         }
         if approve {
             let connection = Arc::downgrade(self);

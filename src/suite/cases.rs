@@ -183,7 +183,7 @@ impl Case {
         let (world, argv) = self.prepare()?;
         let mut sandbox = world.sandbox();
         for (name, policy) in [("the suite", &self.shared.policy), ("the case", &self.policy)] {
-            policy.iter().for_each(|policy| _ = sandbox.layer(name, policy.clone()));
+            policy.iter().for_each(|policy| sandbox.lay_on(name, policy.clone()));
         }
         let policy = sandbox.resolve()?;
         let timeout = policy.limit(Limit::Timeout).map_or(DEFAULT_TIMEOUT, Duration::from_millis);
