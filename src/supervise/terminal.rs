@@ -71,6 +71,8 @@ impl Terminal {
         {
             let mut raw = modes.clone();
             raw.make_raw();
+            // Another reader may take the keys that woke us, and a read must not then wait.
+            raw.special_codes[SpecialCodeIndex::VMIN] = 0;
             if !self.is_whole {
                 raw.output_modes = modes.output_modes;
             }
@@ -96,6 +98,7 @@ impl Terminal {
         let mut typed = Vec::with_capacity(4096);
         match rustix::io::read(&self.user, rustix::buffer::spare_capacity(&mut typed)) {
             Ok(1..) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => {}
+            Ok(0) if termios::isatty(&self.user) => {}
             _ => {
                 self.wants_keys = false;
                 self.release();
