@@ -83,6 +83,7 @@ impl World {
         command.current_dir(&self.project).env_clear().stdin(Stdio::null());
         command.env("HOME", &self.home).env("TMPDIR", self.root.join("tmp"));
         command.env("PATH", SYSTEM_PATH).env("LANG", "C.UTF-8");
+        heed_signals(&mut command);
         command
     }
 
@@ -214,6 +215,21 @@ impl Ran {
             "{self:#?}"
         );
     }
+}
+
+/// Tests that were started in the background or under nohup would pass on what that ignores.
+#[allow(unsafe_code)]
+fn heed_signals(command: &mut Command) {
+    use libc::{SIG_DFL, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU};
+    let reset = || {
+        for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU] {
+            // SAFETY: no handler is installed.
+            unsafe { libc::signal(signal, SIG_DFL) };
+        }
+        Ok(())
+    };
+    // SAFETY: signal is async-signal-safe.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, reset) };
 }
 
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) {
