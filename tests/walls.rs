@@ -14,8 +14,15 @@ use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
 use std::process::Stdio;
 
 /// Both walls; the mounts alone; and Landlock alone, on the two kinds of host that leave only it.
+/// Emulation is slow, so the kernel matrix names fewer in STOCKADE_TEST_HOSTS.
 fn worlds() -> impl Iterator<Item = World> {
-    [Host::Native, Host::NoLandlock, Host::Docker, Host::Ubuntu].into_iter().map(World::on)
+    let chosen = std::env::var("STOCKADE_TEST_HOSTS").ok();
+    let is_chosen =
+        move |host: &Host| chosen.as_ref().is_none_or(|it| it.contains(&format!("{host:?}")));
+    [Host::Native, Host::NoLandlock, Host::Docker, Host::Ubuntu]
+        .into_iter()
+        .filter(is_chosen)
+        .map(World::on)
 }
 
 fn hidden(world: &World) -> &'static str {
@@ -112,7 +119,11 @@ fn nothing_outside_the_grants_can_be_written() {
                 world.host
             );
             assert!(words[0] == "mkdir" || world.read(file) == "kept");
-            assert_eq!(world.probe(&["--write", text(&world.outside)], words), "ok");
+            // Before Landlock ABI 3, an open that only truncates is refused everywhere.
+            match words[0] {
+                "truncate" => world.denies(&flags, words, read_only(&world)),
+                _ => assert_eq!(world.probe(&["--write", text(&world.outside)], words), "ok"),
+            }
         }
         world.denies(&[], &["write", "../in-home"], read_only(&world));
     }
