@@ -131,6 +131,10 @@ fn with_any_layer_failing_the_command_never_starts() {
         locks::fail(&mut command, EIO, locks::always(&[call]));
         Ran::of(command.args(&words)).refused(125, "Input/output error");
     }
+    let mut command = world.stockade(&[]);
+    locks::pretend(Host::Docker, &mut command);
+    locks::fail(&mut command, EIO, locks::always(&[SYS_close_range]));
+    Ran::of(command.args(&words)).refused(125, "the sandbox");
     assert!(Ran::of(world.stockade(&[]).args(&words)).ok().ends_with("ran"));
 }
 

@@ -38,16 +38,20 @@ pub fn main(
             let held =
                 [children.as_ref(), made.scratch.as_ref().map(|(_, dir)| dir), Some(&init.pidfd)];
             let [a, b, c] = held.map(|fd| fd.map_or(-1, AsRawFd::as_raw_fd));
-            if clone::close_all_but(&mut [supervisor.as_raw_fd(), lifeline.as_raw_fd(), a, b, c])
-                .is_ok()
-            {
+            // If this fails we still hold the supervisor's sockets, so we must not wait for it.
+            let may_wait =
+                clone::close_all_but(&mut [supervisor.as_raw_fd(), lifeline.as_raw_fd(), a, b, c])
+                    .is_ok();
+            if may_wait {
                 let _ = keep_awake(&init, [supervisor, lifeline]);
             }
             let _ = process::pidfd_send_signal(&init.pidfd, Signal::KILL);
             let _ = init.wait();
             children.iter().for_each(|children| kill_descendants(children.as_fd()));
             // The supervisor may still want to read the cgroup's counters.
-            wait_for_any([supervisor, lifeline]);
+            if may_wait {
+                wait_for_any([supervisor, lifeline]);
+            }
         }
         Err(failure) => _ = wire::send(control, &Ready::Err(failure), &[], &[]),
     }
