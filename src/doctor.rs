@@ -108,8 +108,12 @@ mod linux {
 
     pub fn mechanisms(sandbox: &crate::Sandbox) -> Result<[Finding; 2]> {
         let policy = sandbox.resolve()?;
-        let (enclosure, _) =
-            crate::linux::Enclosure::build(&policy, &sandbox.setup(&policy), None)?;
+        let (enclosure, _) = crate::linux::Enclosure::build(
+            &policy,
+            &sandbox.setup(&policy),
+            None,
+            &Default::default(),
+        )?;
         let host = enclosure.host();
         let namespaces =
             finding("namespaces", host.no_namespaces.clone().map_or(Ok("work".into()), Err));

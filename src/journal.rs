@@ -2,19 +2,15 @@
 
 use crate::policy::Operation;
 use crate::report::Denial;
+use crate::sync::lock;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
 /// Of probes, and of other denials: a flood of the one cannot push out the other.
 const MAX_DENIALS: usize = 1000;
 
 /// Told of each refused destination, once, as it happens.
 pub type Listener = Arc<dyn Fn(&Denial) + Send + Sync>;
-
-/// Locks `mutex`. Nothing that is guarded in this crate is left half-changed by a panic.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
-}
 
 #[derive(Default)]
 struct Entries {

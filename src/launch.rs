@@ -4,7 +4,7 @@ use crate::audit::Audit;
 use crate::command::{Handle, Output};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::plan::{Job, Setup};
-use crate::platform::Enclosure;
+use crate::platform::{Enclosure, HeadStart, Outlets};
 use crate::policy::{Access, Operation, Policy, exec};
 use crate::pool::Pool;
 use crate::profile::Digest;
@@ -12,7 +12,7 @@ use crate::report::{Denial, Report};
 use crate::sandbox::Sandbox;
 use crate::scrub::Scrubber;
 use crate::stage::Stage;
-use crate::supervise::{Ended, Instance, Pipes, Run, Services, Stdio, Terminal, Wiring};
+use crate::supervise::{Ended, Instance, Pipes, Remains, Run, Services, Stdio, Terminal, Wiring};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
@@ -33,6 +33,8 @@ pub struct Invocation {
     pub labels: BTreeMap<String, String>,
     pub scrubs_output: bool,
     pub forwards_signals: bool,
+    /// For the next launch, if its caller has begun a sandbox already.
+    pub head_start: Option<HeadStart>,
 }
 
 /// What is needed once a run has ended or been refused.
@@ -58,9 +60,15 @@ pub struct Launched {
 
 impl Invocation {
     /// Starts the command. A refusal comes as its report.
-    pub fn launch(&self, stdio: [Stdio; 3]) -> std::result::Result<Launched, Box<Report>> {
+    pub fn launch(&mut self, stdio: [Stdio; 3]) -> std::result::Result<Launched, Box<Report>> {
+        let head_start = match &self.sandbox.pool {
+            Some(pool) => pool.head_start.clone(),
+            None if self.session.is_some() => Arc::default(),
+            None => self.head_start.take().unwrap_or_else(HeadStart::for_one).into(),
+        };
         let mut records = Records::default();
-        self.try_launch(stdio, &mut records).map_err(|error| self.refusal(error, records).into())
+        self.try_launch(stdio, &head_start, &mut records)
+            .map_err(|error| self.refusal(error, records).into())
     }
 
     fn refusal(&self, error: Error, mut records: Records) -> Report {
@@ -78,7 +86,12 @@ impl Invocation {
         report
     }
 
-    fn try_launch(&self, stdio: [Stdio; 3], records: &mut Records) -> Result<Launched> {
+    fn try_launch(
+        &self,
+        stdio: [Stdio; 3],
+        head_start: &HeadStart,
+        records: &mut Records,
+    ) -> Result<Launched> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let policy = self.resolve(records)?;
         records.has_policy = true;
@@ -106,7 +119,6 @@ impl Invocation {
             env: if self.session.is_some() { self.env.clone() } else { BTreeMap::new() },
             streams,
             events: theirs.into(),
-            is_last: self.session.is_none(),
             has_terminal: terminal
                 .as_ref()
                 .is_some_and(|it| it.wants_keys && it.is_in_foreground()),
@@ -133,7 +145,12 @@ impl Invocation {
                     .as_ref()
                     .filter(|_| !wiring.has_files && Pool::can_hold(&policy, &setup));
                 restock = pool.map(|pool| (pool.clone(), setup.clone()));
-                self.start_sandbox(policy, setup, pool, &job, &mut wiring, terminal)?
+                let warm = pool
+                    .and_then(|pool| pool.take(&policy, &setup))
+                    .filter(|(warm, _)| warm.spawn(&policy, &job).is_ok());
+                let build = || Enclosure::build(&policy, &setup, Some(&job), head_start);
+                let built = warm.map_or_else(build, Ok)?;
+                self.serve_sandbox(policy, setup, built, &mut wiring, terminal)?
             }
         };
         let run = Run::start(instance, services, (job, events), wiring, terminal, signals)?;
@@ -234,21 +251,14 @@ impl Invocation {
         })
     }
 
-    /// Gives `job` to a sandbox from `pool`, or else to a new one.
-    fn start_sandbox(
+    fn serve_sandbox(
         &self,
         policy: Arc<Policy>,
         setup: Arc<Setup>,
-        pool: Option<&Pool>,
-        job: &Job,
+        (enclosure, mut outlets): (Enclosure, Outlets),
         wiring: &mut Wiring,
         mut terminal: Option<Terminal>,
     ) -> Result<(Instance, Option<Services>, Option<Terminal>)> {
-        let warm = pool
-            .and_then(|pool| pool.take(&policy, &setup))
-            .filter(|(warm, _)| warm.spawn(&policy, job).is_ok());
-        let (enclosure, mut outlets) =
-            warm.map_or_else(|| Enclosure::build(&policy, &setup, Some(job)), Ok)?;
         if let Some((terminal, private)) = terminal.as_mut().zip(outlets.terminal.take()) {
             wiring.relays.extend(terminal.attach(private).or_refuse(ErrorKind::Setup, STREAMS)?);
         }
@@ -286,7 +296,7 @@ impl Launched {
     pub fn finish(self) -> (Output, Aftermath) {
         drop(self.pipes);
         let instance = self.run.instance.clone();
-        let Ended { mut report, mut outputs } = self.run.wait();
+        let Ended { mut report, mut outputs, remains } = self.run.wait();
         if self.records.stage.is_some() {
             // The layer is read only once it is no longer mounted.
             instance.enclosure.close();
@@ -301,7 +311,10 @@ impl Launched {
         let [stdout, stderr] = outputs;
         (
             Output { report, stdout, stderr },
-            Aftermath(self.restock.map(|restock| (restock, instance))),
+            Aftermath {
+                _remains: remains,
+                restock: self.restock.map(|restock| (restock, instance)),
+            },
         )
     }
 
@@ -310,11 +323,14 @@ impl Launched {
     }
 }
 
-pub struct Aftermath(Option<((Pool, Arc<Setup>), Instance)>);
+pub struct Aftermath {
+    _remains: Remains,
+    restock: Option<((Pool, Arc<Setup>), Instance)>,
+}
 
 impl Drop for Aftermath {
     fn drop(&mut self) {
-        if let Some(((pool, setup), Instance { policy, enclosure, .. })) = self.0.take() {
+        if let Some(((pool, setup), Instance { policy, enclosure, .. })) = self.restock.take() {
             pool.restock(policy, setup, Some(enclosure));
         }
     }

@@ -17,6 +17,7 @@
 
 // A module imports only from those above it.
 mod error;
+mod sync;
 pub mod text;
 
 pub mod profile;

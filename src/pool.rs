@@ -4,12 +4,12 @@
 //! A waiting sandbox is used only if it was built from the same rules on the very same files, so it
 //! confines exactly as a new one would.
 
-use crate::journal::lock;
 use crate::plan::Setup;
-use crate::platform::{Enclosure, Outlets};
+use crate::platform::{Enclosure, HeadStart, Outlets};
 use crate::policy::paths::Node;
 use crate::policy::{Access, Caller, Evidence, OWN_FILES, Policy, Request, Rule};
 use crate::report::Isolation;
+use crate::sync::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::collections::VecDeque;
 use std::fs::File;
@@ -22,6 +22,7 @@ use std::sync::{Arc, Mutex};
 pub struct Pool {
     shelf: Arc<Mutex<Shelf>>,
     orders: SyncSender<Order>,
+    pub(crate) head_start: Arc<HeadStart>,
 }
 
 struct Order {
@@ -68,7 +69,11 @@ impl Shelf {
 
 impl Pool {
     /// Keeps up to `size` sandboxes waiting, for the policies most recently used.
+    ///
+    /// They are forked from a copy of this process as it is now, and have its umask, resource
+    /// limits and groups. Make the pool early, while the process is small.
     pub fn new(size: usize) -> std::io::Result<Self> {
+        let head_start = Arc::new(HeadStart::for_many());
         let mounts = File::open("/proc/self/mountinfo").ok();
         let shelf = Arc::new(Mutex::new(Shelf {
             answers: VecDeque::new(),
@@ -77,11 +82,14 @@ impl Pool {
             generation: 0,
         }));
         let ((orders, received), theirs) = (sync_channel::<Order>(size), shelf.clone());
+        let builders = head_start.clone();
         std::thread::Builder::new().spawn(move || {
             for Order { policy, setup, spent } in received {
                 drop(spent);
                 let (generation, anchors) = (lock(&theirs).check_mounts(), anchors(&policy));
-                let Ok(built) = Enclosure::build(&policy, &setup, None) else { continue };
+                let Ok(built) = Enclosure::build(&policy, &setup, None, &builders) else {
+                    continue;
+                };
                 // Without mounts, the rules are on whatever files there were at this moment.
                 if built.0.isolation() != Isolation::Namespaces {
                     return;
@@ -94,7 +102,7 @@ impl Pool {
                 drop((shelf, oldest));
             }
         })?;
-        Ok(Self { shelf, orders })
+        Ok(Self { shelf, orders, head_start })
     }
 
     /// Whether a sandbox with this policy and set-up can be built before its command is known.

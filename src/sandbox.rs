@@ -5,8 +5,8 @@ use crate::error::{ErrorKind, Result};
 use crate::journal;
 use crate::net::Approver;
 use crate::plan::{Layer, Setup};
-use crate::platform::Enclosure;
-use crate::policy::{Access, Caller, OWN_FILES, Policy, Request};
+use crate::platform::{Enclosure, HeadStart};
+use crate::policy::{Access, Caller, OWN_FILES, Policy, Request, Variables};
 use crate::pool::Pool;
 use crate::profile::{Count, Guarantee, HostRule, Limit, Origin, Profile, Reference, Size, Span};
 use crate::report::Denial;
@@ -38,6 +38,8 @@ pub struct Sandbox {
     pub(crate) rules: Profile,
     /// In place of the calling process.
     pub(crate) caller: Option<Arc<Caller>>,
+    /// In place of its variables, for a caller that never changes them.
+    pub(crate) variables: Option<Arc<Variables>>,
     pub(crate) explain: bool,
     pub(crate) listener: Option<journal::Listener>,
     pub(crate) approver: Option<Approver>,
@@ -239,7 +241,8 @@ impl Sandbox {
         if self.rules != Profile::default() {
             request.profiles.push(Reference::Value("builder", self.rules.clone().into()));
         }
-        let current = || Caller::current(crate::sys::physical_memory()).map(Arc::new);
+        let current =
+            || Caller::current(crate::sys::physical_memory(), self.variables.clone()).map(Arc::new);
         Ok((request, self.caller.clone().map_or_else(current, Ok)?))
     }
 
@@ -277,7 +280,7 @@ impl Sandbox {
         let mut policy = self.check()?;
         // Their ports may be in use, and make no difference to any answer.
         policy.network.publish.clear();
-        let built = Enclosure::build(&policy, &self.setup(&policy), None);
+        let built = Enclosure::build(&policy, &self.setup(&policy), None, &HeadStart::default());
         let has_mounts = built
             .map_or(true, |(enclosure, _)| enclosure.isolation() == crate::Isolation::Namespaces);
         Ok(if has_mounts { policy } else { policy.without_mounts() })

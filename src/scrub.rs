@@ -3,7 +3,7 @@
 
 use crate::policy::Policy;
 use crate::report::Report;
-use memchr::memmem::{find, find_iter};
+use memchr::memmem::find;
 use std::io::{self, Write};
 use std::ops::Range;
 
@@ -165,6 +165,17 @@ impl Scrubber {
     pub fn writer<W: Write>(&self, inner: W) -> Scrubbing<W> {
         Scrubbing { scrubber: self.clone(), held: Vec::new(), inner }
     }
+}
+
+/// Where `needle` is in `text`. Unlike memchr's own, this prepares nothing for a short text, and
+/// every report has a few of those.
+fn find_iter(text: &[u8], needle: impl AsRef<[u8]>) -> impl Iterator<Item = usize> {
+    let mut from = 0;
+    std::iter::from_fn(move || {
+        let at = from + find(&text[from..], needle.as_ref())?;
+        from = at + needle.as_ref().len();
+        Some(at)
+    })
 }
 
 /// Says where the run of `is_part` bytes from each place ends, for places in order. No byte is looked

@@ -42,10 +42,12 @@ impl Sandbox {
         self.audit.as_deref().map(crate::audit::open).transpose()?;
         let policy = Arc::new(self.resolve()?);
         let setup = Arc::new(crate::plan::Setup {
+            is_for_session: true,
             layers: self.layers(&policy, None)?,
             ..self.setup(&policy)
         });
-        let (enclosure, outlets) = Enclosure::build(&policy, &setup, None)?;
+        let head_start = self.pool.as_ref().map(|pool| pool.head_start.clone()).unwrap_or_default();
+        let (enclosure, outlets) = Enclosure::build(&policy, &setup, None, &head_start)?;
         let instance = self.instance(policy, enclosure);
         let start = || {
             let mut services = Services::new(&instance, setup, outlets)?;

@@ -141,6 +141,15 @@ fn children(parent: u32) -> Vec<u32> {
     theirs.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect()
 }
 
+fn name(pid: u32) -> String {
+    fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim().into()
+}
+
+/// The sandboxes of a server.
+fn inits(server: u32) -> Vec<u32> {
+    children(server).into_iter().filter(|&pid| name(pid) != "stockade-forker").collect()
+}
+
 fn descendants(parent: u32) -> Vec<u32> {
     children(parent).into_iter().flat_map(|pid| [vec![pid], descendants(pid)].concat()).collect()
 }
@@ -362,16 +371,15 @@ fn warm_up(server: &Process, client: &mut Client, params: &Value) {
             threads.filter_map(|it| stat(&it.path())).all(|it| it.0 == "S")
         };
         eventually("a warm sandbox", || {
-            let waiting = children(server);
-            !waiting.is_empty() && waiting.iter().chain([&server]).all(is_asleep)
+            !inits(server).is_empty() && descendants(server).iter().chain([&server]).all(is_asleep)
         });
-        children(server)
+        inits(server)
     };
     client.ok("true", params.clone());
     eventually("a warm sandbox to be used", || {
         let waiting = settled();
         client.start(1, WAITS, params.clone());
-        let is_used = waiting.into_iter().any(|it| !children(it).is_empty());
+        let is_used = waiting.into_iter().flat_map(children).any(|it| name(it) != "stockade-init");
         client.notify("cancel", 1);
         client.next();
         is_used
@@ -464,6 +472,26 @@ fn a_warm_sandbox_is_used_once_and_for_its_own_policy() {
     says(&client.run("touch file", strict)["stderr"], "Read-only");
     for _ in 0..6 {
         client.ok("test ! -e /tmp/used && touch /tmp/used file", json!({}));
+    }
+}
+
+#[test]
+fn the_server_outlives_whatever_it_keeps_waiting() {
+    let world = World::new();
+    let (server, mut client) = serve(&world, &[]);
+    let commands = |server| Vec::from_iter(inits(server).into_iter().flat_map(children));
+    for victims in [commands, inits, children] {
+        warm_up(&server, &mut client, &json!({}));
+        let victims = victims(server.0.id());
+        world.set_up(&format!(
+            "kill -9 {}",
+            json!(victims).to_string().replace(['[', ',', ']'], " ")
+        ));
+        all_end(&victims);
+        all_end(&inits(server.0.id()));
+        for _ in 0..6 {
+            says(&client.run("touch ~/file", json!({}))["stderr"], "Read-only");
+        }
     }
 }
 

@@ -110,7 +110,6 @@ fn with_any_layer_failing_the_command_never_starts() {
     for call in [
         SYS_clone,
         SYS_unshare,
-        SYS_setns,
         SYS_fsopen,
         SYS_fsmount,
         SYS_mount,

@@ -9,6 +9,7 @@ mod run;
 mod suites;
 
 use crate::error::Result;
+use crate::platform::HeadStart;
 use clap::{CommandFactory, Parser};
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -67,9 +68,9 @@ enum Cli {
 }
 
 impl Cli {
-    fn main(self) -> Result<u8> {
+    fn main(self, head_start: Option<HeadStart>) -> Result<u8> {
         match self {
-            Self::Run(run) => run.main(),
+            Self::Run(run) => run.main(head_start),
             Self::Check(check) => check.main(),
             Self::Why(why) => why.main(),
             Self::Learn(learn) => learn.main(),
@@ -116,9 +117,12 @@ fn manual(text: &mut Vec<u8>) -> std::io::Result<()> {
 }
 
 pub fn main() -> ExitCode {
+    // Before all else: there is least to copy now, and most to do meanwhile.
+    let head_start =
+        std::env::args_os().nth(1).filter(|it| it == "run").map(|_| HeadStart::for_one());
     crate::sys::prefault_heap();
     let status = match Cli::try_parse() {
-        Ok(cli) => cli.main().unwrap_or_else(|error| {
+        Ok(cli) => cli.main(head_start).unwrap_or_else(|error| {
             print::tell(print::BAD, &error);
             error.kind.exit_status()
         }),

@@ -3,6 +3,7 @@
 use super::policy_flags::PolicyFlags;
 use super::print::{BAD, DOUBTFUL, confirm, tell};
 use crate::error::{Context, ErrorKind, Result};
+use crate::platform::HeadStart;
 use crate::text::{json, quoted};
 use crate::{Enforcer, Operation, Report};
 use std::ffi::OsString;
@@ -75,7 +76,7 @@ pub fn create_record(path: &Path) -> Result<File> {
 }
 
 impl Run {
-    pub fn main(self) -> Result<u8> {
+    pub fn main(self, head_start: Option<HeadStart>) -> Result<u8> {
         let mut sandbox = self.policy.sandbox();
         let destination = match (&self.report, self.report_fd) {
             (Some(path), _) => Some(create_record(path)?),
@@ -113,6 +114,7 @@ impl Run {
             });
         }
         let mut command = sandbox.command(&self.argv[0]);
+        command.invocation.head_start = head_start;
         self.policy.sha256.into_iter().for_each(|digest| _ = command.sha256(digest));
         self.label.iter().for_each(|(name, value)| _ = command.label(name, value));
         let report =

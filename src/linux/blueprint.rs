@@ -1,18 +1,17 @@
-//! Everything that init will need, made ready before it exists, because it cannot allocate.
+//! Everything that init will need, made ready for it, because it cannot allocate.
 
 use super::cgroup::Cgroup;
+use super::foundation::Ground;
 use super::landlock::Ruleset;
-use super::mounts::Capacity;
-use super::walls;
+use super::protocol::{Walls, list};
 use crate::error::{Context, ErrorKind, Result};
 use crate::plan::linux::{Host, Plan, tmpfs_size};
-use crate::plan::{Job, Setup, Stream, cannot_keep};
+use crate::plan::{Job, Setup, Stream, bpf, c_path, cannot_keep};
 use crate::policy::{Access, Policy};
 use crate::profile::{Guarantee, Limit};
 use crate::report::Enforcer;
-use rustix::process::{self, Resource, Rlimit};
-use rustix::termios::{Termios, Winsize};
-use std::ffi::{CString, OsStr};
+use rustix::process::{Resource, Rlimit};
+use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -25,25 +24,15 @@ const MOST_PIDS: u64 = 4 << 20;
 pub struct Blueprint {
     pub host: Host,
     pub plan: Plan,
+    pub ground: Ground,
     pub ruleset: Option<Ruleset>,
-    pub uid_map: String,
-    pub gid_map: String,
-    pub capacity: Capacity,
-    pub terminal: Option<(Termios, Winsize)>,
-    /// The host directory that stands in for scratch paths without namespaces.
-    pub scratch: Option<CString>,
-    pub cgroup: Option<Cgroup>,
-    pub pid_max: Option<String>,
-    pub rlimits: Vec<(Resource, Rlimit)>,
-    pub measures_memory: bool,
+    /// The encoded [`Walls`].
+    pub walls: Vec<u8>,
+    has_pid_max: bool,
 }
 
 fn unique_name() -> String {
     format!("stockade-{:016x}", RandomState::new().hash_one(std::process::id()))
-}
-
-fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
-    CString::new(bytes).expect("neither a number nor a real path has a NUL")
 }
 
 impl Blueprint {
@@ -59,8 +48,8 @@ impl Blueprint {
             let base = std::env::temp_dir().canonicalize().or_refuse(ErrorKind::Setup, "TMPDIR")?;
             scratch = Some(base.join(unique_name()));
         }
-        let list = |dir: &Path| dir.read_dir()?.map(|entry| Ok(entry?.path())).collect();
-        let plan = Plan::new(policy, setup, host, scratch.as_deref(), &list)?;
+        let entries = |dir: &Path| dir.read_dir()?.map(|entry| Ok(entry?.path())).collect();
+        let plan = Plan::new(policy, setup, host, scratch.as_deref(), &entries)?;
         let ruleset = plan
             .landlock
             .map(Ruleset::new)
@@ -96,45 +85,50 @@ impl Blueprint {
         let size = tmpfs_size(policy, steps);
         // Empty files take no space, but each takes about a kilobyte of the kernel's memory.
         let files = if size == 0 { 0 } else { size / 4096 + 4096 + steps.len() as u64 };
-        let (uid, gid) = (process::geteuid().as_raw(), process::getegid().as_raw());
-        Ok(Self {
-            host: host.clone(),
-            ruleset,
-            uid_map: format!("{uid} {uid} 1"),
-            gid_map: format!("{gid} {gid} 1"),
-            capacity: [size, files].map(|number| c_string(number.to_string())),
-            terminal: setup.terminal.clone(),
-            scratch: scratch.map(|path| c_string(path.as_os_str().as_bytes())),
+        let pid_max =
+            most.filter(|_| host.is_root && is_capped).map(|most| (FIRST_PID + most).to_string());
+        let rlimits = rlimits(policy, host, most).into_iter();
+        let rlimits =
+            rlimits.map(|(resource, it)| (resource as u32, it.maximum.unwrap_or(u64::MAX)));
+        let command_filter = plan.command_program.as_deref().map(bpf::bytes);
+        let walls = Walls {
+            steps: &list(steps),
+            capacity: [size, files].map(|number| c_path(number.to_string())),
+            pid_max: pid_max.as_deref(),
+            has_gateway: plan.has_gateway,
+            has_terminal: setup.terminal.is_some(),
+            measures_memory: memory.is_some(),
+            landlock: ruleset.as_ref().map(|ruleset| ruleset.handled),
+            grants: &list(&plan.grants),
+            filter: &bpf::bytes(&plan.program),
+            traps_killably: plan.traps.any().then_some(host.release >= (5, 19)),
+            command_filter: command_filter.as_deref(),
+            rlimits: &list(rlimits),
+            is_for_one_command: !setup.is_for_session,
+        };
+        let ground = Ground {
+            has_namespaces: host.has_namespaces(),
+            has_own_network: plan.has_own_network,
+            scratch: scratch.map(|path| (*c_path(path)).into()),
             cgroup: wants_cgroup
                 .then(|| Cgroup::plan(&unique_name(), memory, most.map(|it| it + 1)))
                 .flatten(),
-            pid_max: most
-                .filter(|_| host.is_root && is_capped)
-                .map(|most| (FIRST_PID + most).to_string()),
-            rlimits: rlimits(policy, host, most),
-            measures_memory: memory.is_some(),
-            plan,
-        })
-    }
-
-    pub fn namespaces(&self) -> i32 {
-        if self.host.has_namespaces() { walls::NAMESPACES } else { 0 }
-    }
-
-    pub fn needs_warden(&self) -> bool {
-        !self.host.has_namespaces() || self.cgroup.is_some()
+            ..Ground::usual()
+        };
+        let (walls, has_pid_max) = (list([walls]), pid_max.is_some());
+        Ok(Self { host: host.clone(), plan, ground, ruleset, walls, has_pid_max })
     }
 
     pub fn scratch_directory(&self) -> Option<&Path> {
-        self.scratch.as_ref().map(|path| Path::new(OsStr::from_bytes(path.as_bytes())))
+        self.ground.scratch.as_ref().map(|path| Path::new(OsStr::from_bytes(path.as_bytes())))
     }
 
     pub fn enforcer(&self, limit: Limit) -> Enforcer {
         match limit {
             Limit::Timeout | Limit::Output | Limit::Connections => Enforcer::Supervisor,
             Limit::FileSize | Limit::OpenFiles => Enforcer::Rlimit,
-            Limit::Memory | Limit::Processes if self.cgroup.is_some() => Enforcer::Cgroup,
-            Limit::Processes if self.pid_max.is_some() => Enforcer::PidMax,
+            Limit::Memory | Limit::Processes if self.ground.cgroup.is_some() => Enforcer::Cgroup,
+            Limit::Processes if self.has_pid_max => Enforcer::PidMax,
             Limit::Processes if self.host.has_namespaces() && !self.host.is_root => {
                 Enforcer::Rlimit
             }

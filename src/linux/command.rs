@@ -1,7 +1,6 @@
 //! Becoming the command. Runs in a child that borrows init's memory, so it does not allocate.
 
-use super::blueprint::Blueprint;
-use super::protocol::Spawn;
+use super::protocol::{Spawn, Walls, items};
 use crate::plan::root::PINNED_DESCRIPTOR;
 use crate::policy::paths::Node;
 use crate::sys::clone::{self, Executable};
@@ -14,7 +13,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// Returns only if the command could not be started.
 pub fn exec(
-    blueprint: &Blueprint,
+    walls: &Walls,
     spawn: &Spawn,
     mut body: &[u8],
     table: &mut [u8],
@@ -36,7 +35,7 @@ pub fn exec(
             Ok(file) => file,
             Err(errno) => return failed(true, errno),
         };
-    if let Err(errno) = restrict(blueprint) {
+    if let Err(errno) = restrict(walls) {
         return failed(false, errno);
     }
     let executable = match file.as_ref().filter(|_| path.is_empty()) {
@@ -52,6 +51,7 @@ fn attach(
     streams: &[Option<OwnedFd>; 3],
     terminal: Option<BorrowedFd>,
 ) -> Result<()> {
+    clone::stop_sharing_descriptors()?;
     // In init's group, which no shell could resume, the kernel would ignore Ctrl-Z.
     process::setpgid(None, None)?;
     if let Some(terminal) = terminal.filter(|_| spawn.has_terminal) {
@@ -84,10 +84,11 @@ fn open_checked(program: &CStr, identity: (u64, u64, i64), spawn: &Spawn) -> Res
     Ok(file)
 }
 
-fn restrict(blueprint: &Blueprint) -> Result<()> {
-    for &(resource, limit) in &blueprint.rlimits {
-        process::setrlimit(resource, limit)?;
+fn restrict(walls: &Walls) -> Result<()> {
+    for rlimit in items(walls.rlimits) {
+        let (resource, limit) = rlimit?;
+        confine::limit_resource(resource, limit)?;
     }
     clone::unblock_signals();
-    blueprint.plan.command_program.as_deref().map_or(Ok(()), confine::seccomp)
+    walls.command_filter.map_or(Ok(()), confine::seccomp)
 }

@@ -1,8 +1,9 @@
 //! A sandbox's init. Once behind the walls it starts commands, which inherit them, reaps whatever
 //! is orphaned, and exits when the supervisor goes. It never allocates.
 
-use super::blueprint::Blueprint;
-use super::protocol::{At, Failure, MAX_BODY, Order, Ready, Spawn, Stage};
+use super::foundation::Ground;
+use super::landlock::Ruleset;
+use super::protocol::{At, Failure, MAX_BODY, Order, Ready, Spawn, Stage, Walls};
 use super::{command, walls};
 use crate::sys::wire::{self, Descriptors, Event, Reach};
 use crate::sys::{self, clone, signals};
@@ -10,6 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
 use rustix::process::{self, Pid};
+use serde::de::DeserializeOwned;
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 
@@ -20,65 +22,95 @@ struct Running {
     id: u64,
     pid: i32,
     events: OwnedFd,
-    is_last: bool,
 }
 
 struct Init<'a> {
-    blueprint: &'a Blueprint,
+    walls: Walls<'static>,
+    owns_every_process: bool,
     control: BorrowedFd<'a>,
+    supervisor: BorrowedFd<'a>,
     child_changed: OwnedFd,
     terminal: Option<OwnedFd>,
     memory: &'static mut [u8],
     running: [Option<Running>; MAX_COMMANDS],
     /// Processor time and peak size of the orphans reaped so far.
     orphans: (u64, u64),
-    has_forgotten_handlers: bool,
 }
 
-/// `supervisor` is a pidfd. Unlike a parent-death signal, it does not follow one thread.
-pub fn main(blueprint: &Blueprint, control: BorrowedFd, supervisor: BorrowedFd) {
-    match Init::start(blueprint, control, supervisor) {
-        Ok(mut init) => _ = init.serve(supervisor),
+/// `supervisor` is a pidfd.
+pub fn main(ground: &Ground, control: BorrowedFd, supervisor: BorrowedFd) {
+    match Init::start(ground, control, supervisor) {
+        Ok(mut init) => _ = init.serve(),
         Err(failure) => _ = wire::send(control, &Ready::Err(failure), &[], &[]),
     }
 }
 
+/// Waits for a message on `socket`, for as long as `supervisor` lives.
+pub fn next_message<T: DeserializeOwned>(
+    socket: BorrowedFd,
+    supervisor: BorrowedFd,
+) -> Result<(T, Descriptors)> {
+    let mut fds = [supervisor, socket].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+    if fds[0].revents().is_empty() { wire::receive(socket) } else { Err(Errno::PIPE) }
+}
+
+fn receive_walls(
+    control: BorrowedFd,
+    supervisor: BorrowedFd,
+) -> Result<(Walls<'static>, Option<Ruleset>)> {
+    let (length, [ruleset, ..]) = next_message(control, supervisor)?;
+    let body = clone::pages(length)?;
+    wire::receive_body(control, body)?;
+    let walls: Walls = postcard::from_bytes(body).map_err(|_| Errno::PROTO)?;
+    let with_descriptor = |handled| Ok(Ruleset { fd: ruleset.ok_or(Errno::PROTO)?, handled });
+    walls.landlock.map(with_descriptor).transpose().map(|ruleset| (walls, ruleset))
+}
+
 impl<'a> Init<'a> {
     fn start(
-        blueprint: &'a Blueprint,
+        ground: &Ground,
         control: BorrowedFd<'a>,
-        supervisor: BorrowedFd,
+        supervisor: BorrowedFd<'a>,
     ) -> std::result::Result<Self, Failure> {
         let detach = || {
             process::setsid()?;
-            let ruleset = blueprint.ruleset.as_ref().map_or(-1, |ruleset| ruleset.fd.as_raw_fd());
-            clone::close_all_but(&mut [control.as_raw_fd(), supervisor.as_raw_fd(), ruleset])?;
+            rustix::thread::set_name(c"stockade-init")?;
+            clone::close_all_but(&mut [control.as_raw_fd(), supervisor.as_raw_fd()])?;
             // Nothing may be given a standard stream's number: the command's streams replace those.
             while rustix::io::fcntl_dupfd_cloexec(supervisor, 0)?.into_raw_fd() < 2 {}
             clone::stop_ignoring_signals();
             Ok((clone::signal_descriptor(libc::SIGCHLD)?, clone::pages(STACK + 2 * MAX_BODY)?))
         };
         let (child_changed, memory) = detach().at(Stage::Process)?;
-        let (held, terminal) = walls::raise(blueprint, &mut memory[..STACK])?;
+        let resolver = walls::begin(ground)?;
+        let (walls, ruleset) = receive_walls(control, supervisor).at(Stage::Process)?;
+        let (held, terminal) = walls::raise(ground, &walls, ruleset.as_ref(), resolver)?;
         let held = [held.listener, held.resolver, held.terminal, held.scratch, held.shared_memory];
         let fds = held.each_ref().map(|fd| fd.as_ref().map(AsFd::as_fd));
         wire::send(control, &Ready::Ok(()), &fds, &[]).at(Stage::Process)?;
-        let running = [const { None }; MAX_COMMANDS];
         Ok(Self {
-            blueprint,
+            walls,
+            owns_every_process: ground.has_namespaces,
             control,
+            supervisor,
             child_changed,
             terminal,
             memory,
-            running,
+            running: [const { None }; MAX_COMMANDS],
             orphans: (0, 0),
-            has_forgotten_handlers: false,
         })
     }
 
-    fn serve(&mut self, supervisor: BorrowedFd) -> Result<()> {
+    fn serve(&mut self) -> Result<()> {
+        if self.walls.is_for_one_command {
+            self.spawn(None)?;
+        } else {
+            // Just before exec a child takes signals, and in a session there are others to send them.
+            clone::forget_signal_handlers();
+        }
         loop {
-            let mut fds = [supervisor, self.child_changed.as_fd(), self.control]
+            let mut fds = [self.supervisor, self.child_changed.as_fd(), self.control]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
             let [orphaned, child_changed, has_order] = fds.map(|fd| !fd.revents().is_empty());
@@ -102,7 +134,7 @@ impl<'a> Init<'a> {
     fn obey(&mut self, order: Order, fds: Descriptors) -> Result<()> {
         let find = |id| self.running.iter().flatten().find(|it| it.id == id);
         match order {
-            Order::Spawn(spawn) => return self.spawn(&spawn, fds),
+            Order::Spawn(spawn) => return self.spawn(Some((spawn, fds))),
             Order::Signal { id, signal, reach } => {
                 find(id).into_iter().for_each(|it| self.signal(it, signal, reach))
             }
@@ -129,13 +161,9 @@ impl<'a> Init<'a> {
         Ok(())
     }
 
-    fn owns_every_process(&self) -> bool {
-        self.blueprint.plan.root.is_some()
-    }
-
     fn signal(&self, command: &Running, signal: i32, reach: Reach) {
         let target = match reach {
-            Reach::Everything if command.is_last && self.owns_every_process() => -1,
+            Reach::Everything if self.walls.is_for_one_command && self.owns_every_process => -1,
             Reach::Everything | Reach::Group => -command.pid,
             Reach::Command => command.pid,
         };
@@ -150,33 +178,51 @@ impl<'a> Init<'a> {
         }
     }
 
-    fn spawn(
-        &mut self,
-        spawn: &Spawn,
-        [events, input, output, errors, _]: Descriptors,
-    ) -> Result<()> {
-        let (stack, rest) = self.memory.split_at_mut(STACK);
-        let (body, table) = rest.split_at_mut_checked(spawn.body_length).ok_or(Errno::TOOBIG)?;
-        wire::receive_body(self.control, body)?;
-        let events = events.ok_or(Errno::PROTO)?;
-        // Just before exec a child takes signals, and in a session there are others to send them.
-        if !spawn.is_last && !std::mem::replace(&mut self.has_forgotten_handlers, true) {
-            clone::forget_signal_handlers();
-        }
-        let (streams, terminal) =
-            ([input, output, errors], self.terminal.as_ref().map(AsFd::as_fd));
+    /// With no `order`, the new process waits for its own, so that a warm run does not pay for a fork.
+    fn spawn(&mut self, order: Option<(Spawn, Descriptors)>) -> Result<()> {
+        let (control, supervisor) = (self.control, self.supervisor);
+        let (stack, room) = self.memory.split_at_mut(STACK);
+        let complete = |order: Option<_>, room: &mut [u8]| {
+            let (spawn, fds): (Spawn, Descriptors) = match order {
+                Some(order) => order,
+                None => {
+                    // The page is faulted in now, and not once the caller is waiting.
+                    room[0] = 0;
+                    let (Order::Spawn(spawn), fds) = next_message(control, supervisor)? else {
+                        return Err(Errno::PROTO);
+                    };
+                    (spawn, fds)
+                }
+            };
+            wire::receive_body(control, room.get_mut(..spawn.body_length).ok_or(Errno::TOOBIG)?)?;
+            Ok((spawn, fds))
+        };
+        let mut order = order.map(|order| complete(Some(order), room));
+        let (terminal, mut event) = (self.terminal.as_ref().map(AsFd::as_fd), Event::Started);
+        let start = || {
+            if let Ok((spawn, [_, streams @ .., _])) =
+                order.get_or_insert_with(|| complete(None, room))
+            {
+                let (body, table) = room.split_at_mut(spawn.body_length);
+                event = command::exec(&self.walls, spawn, body, table, streams, terminal);
+            }
+        };
         let slot = self.running.iter_mut().find(|slot| slot.is_none());
-        let mut event = Event::Started;
-        let start =
-            || event = command::exec(self.blueprint, spawn, body, table, &streams, terminal);
         let started =
             slot.ok_or(Errno::AGAIN).and_then(|slot| Ok((clone::vfork(stack, start)?, slot)));
+        let (spawn, [events, ..]) = match (order, &started) {
+            (Some(order), _) => order?,
+            (None, Err(_)) => complete(None, room)?,
+            // It was killed as it waited.
+            (None, Ok(_)) => return Err(Errno::CHILD),
+        };
+        let events = events.ok_or(Errno::PROTO)?;
         if let Err(errno) = started {
             event = Event::Failed { at_exec: false, errno: errno.raw_os_error() };
         }
         let _ = wire::send(&events, &event, &[], &[]);
         if let (Ok((pid, slot)), Event::Started) = (started, event) {
-            *slot = Some(Running { id: spawn.id, pid, events, is_last: spawn.is_last });
+            *slot = Some(Running { id: spawn.id, pid, events });
         }
         Ok(())
     }
@@ -210,9 +256,9 @@ impl<'a> Init<'a> {
 
     fn conclude(&mut self, command: &Running, child: sys::Waited) {
         let (mut left, mut used) = (0, (child.cpu_us, child.max_rss_kb));
-        if command.is_last {
+        if self.walls.is_for_one_command {
             self.count(child);
-            if self.owns_every_process() && signals::kill(-1, libc::SIGKILL).is_ok() {
+            if self.owns_every_process && signals::kill(-1, libc::SIGKILL).is_ok() {
                 while let Ok(Some(orphan)) = sys::wait(-1, libc::__WALL) {
                     self.count(orphan);
                     left += 1;
@@ -222,7 +268,7 @@ impl<'a> Init<'a> {
         }
         let ended = Event::Ended { status: child.status, cpu_us: used.0, max_rss_kb: used.1, left };
         let _ = wire::send(&command.events, &ended, &[], &[]);
-        if command.is_last && self.owns_every_process() {
+        if self.walls.is_for_one_command && self.owns_every_process {
             clone::exit(0);
         }
     }

@@ -8,13 +8,20 @@ use ::landlock::{
 };
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
 
 #[derive(Debug)]
 pub struct Ruleset {
     pub fd: OwnedFd,
-    handled: BitFlags<AccessFs>,
-    abi: ABI,
+    pub handled: Handled,
+}
+
+/// The bits of the rights that a ruleset judges.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Handled {
+    of_directories: u64,
+    of_files: u64,
 }
 
 impl Ruleset {
@@ -32,7 +39,9 @@ impl Ruleset {
                 ruleset = ruleset.scope(scope)?;
             }
         }
-        Ok(Option::from(ruleset.create()?).map(|fd| Self { fd, handled, abi }))
+        let of_files = (handled & AccessFs::from_file(abi)).bits();
+        let handled = Handled { of_directories: handled.bits(), of_files };
+        Ok(Option::from(ruleset.create()?).map(|fd| Self { fd, handled }))
     }
 
     pub fn allow(&self, file: BorrowedFd, rights: Rights) -> Result<()> {
@@ -49,15 +58,14 @@ impl Ruleset {
         ] {
             access.set(flags, rights.contains(right));
         }
-        access &= self.handled;
-        if !access.is_empty() && !FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode).is_dir()
-        {
-            access &= AccessFs::from_file(self.abi);
+        let mut access = access.bits() & self.handled.of_directories;
+        if access != 0 && !FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode).is_dir() {
+            access &= self.handled.of_files;
         }
-        if access.is_empty() {
+        if access == 0 {
             return Ok(());
         }
-        confine::landlock_allow(self.fd.as_fd(), file, access.bits())
+        confine::landlock_allow(self.fd.as_fd(), file, access)
     }
 
     pub fn grant(&self, grant: &Grant) -> Result<()> {

@@ -49,14 +49,14 @@ impl Enclosure {
             Some(allowed) if used > allowed => Err(limit),
             _ => Ok(()),
         };
-        let mut tree = meter::descendants(self.process.pid);
-        let has_warden = self.lifeline.is_some() && !tree.is_empty();
-        let init = if has_warden { tree.remove(0).pid } else { self.process.pid };
+        let mut tree = meter::descendants(self.top());
+        let has_warden = self.foundation.lifeline.is_some() && !tree.is_empty();
+        let init = if has_warden { tree.remove(0).pid } else { self.top() };
         let scratch = self.check_counters(policy, &tree)?;
         passes(Limit::Processes, tree.iter().map(|member| member.threads).sum())?;
         let (mut memory, mut cpu) = (0, 0);
         if policy.limit(Limit::Cpu).is_some() {
-            cpu = crate::journal::lock(&self.cpu).read(init, &tree);
+            cpu = crate::sync::lock(&self.cpu).read(init, &tree);
             passes(Limit::Cpu, cpu)?;
         }
         if let Some(limit) = self.is_sampled(policy, Limit::Memory) {
@@ -71,7 +71,12 @@ impl Enclosure {
 
     /// Reads what the kernel has counted. Returns the bytes of scratch in use.
     fn check_counters(&self, policy: &Policy, tree: &[meter::Member]) -> Result<u64, Limit> {
-        self.blueprint.cgroup.as_ref().and_then(|cgroup| cgroup.passed()).map_or(Ok(()), Err)?;
+        self.blueprint
+            .ground
+            .cgroup
+            .as_ref()
+            .and_then(|cgroup| cgroup.passed())
+            .map_or(Ok(()), Err)?;
         let limit = policy.limit(Limit::ScratchSize);
         let (used, is_full) =
             match self.scratch.as_ref().and_then(|root| rustix::fs::fstatvfs(root).ok()) {

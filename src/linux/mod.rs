@@ -3,6 +3,8 @@
 mod blueprint;
 mod cgroup;
 mod command;
+mod forker;
+mod foundation;
 mod init;
 mod landlock;
 mod limits;
@@ -13,6 +15,7 @@ mod refusal;
 mod walls;
 mod warden;
 
+pub use foundation::HeadStart;
 pub use walls::drop_capabilities;
 
 use crate::error::{Context, ErrorKind, Result};
@@ -22,38 +25,38 @@ use crate::plan::{GATEWAY, Job, PROXY_PORT, Setup, Stream};
 use crate::policy::Policy;
 use crate::profile::{Guarantee, Limit};
 use crate::report::{Enforcer, Isolation};
+use crate::sys::confine;
 use crate::sys::wire::{self, Reach};
-use crate::sys::{clone, confine};
 use blueprint::Blueprint;
-use protocol::{At, Failure, MAX_BODY, Order, Ready, Spawn, Stage};
+use foundation::Foundation;
+use protocol::{Failure, MAX_BODY, Order, Ready, Spawn, Stage};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType, sockopt};
-use rustix::process::{self, PidfdFlags, Signal};
+use rustix::process;
+use rustix::termios::{self, OptionalActions};
 use std::ffi::OsString;
 use std::fs::File;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::io;
+use std::mem::take;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Mutex, Once};
+use std::sync::Mutex;
 use std::time::Duration;
 
 /// A sandbox that is built and waiting for commands. Dropping it ends all that runs in it.
 #[derive(Debug)]
 pub struct Enclosure {
     blueprint: Blueprint,
-    /// Init, or the warden above it.
-    process: clone::Process,
-    control: Mutex<UnixStream>,
-    /// The warden's, if there is one.
-    lifeline: Option<UnixStream>,
     /// The root of the tmpfs. While this is open, so is the filesystem.
     scratch: Option<OwnedFd>,
     shared_memory: Option<File>,
     cpu: Mutex<meter::CpuMeter>,
     pinned_script: Option<OsString>,
-    reaped: Once,
+    // Last, so that init takes the tmpfs down, as it exits, while the rest is dropped.
+    foundation: Foundation,
 }
 
 /// The ends of a new sandbox that others serve.
@@ -84,7 +87,12 @@ pub fn host() -> Host {
 
 impl Enclosure {
     /// Builds a sandbox in the strongest way that this host allows, and queues `first` for it.
-    pub fn build(policy: &Policy, setup: &Setup, first: Option<&Job>) -> Result<(Self, Outlets)> {
+    pub fn build(
+        policy: &Policy,
+        setup: &Setup,
+        first: Option<&Job>,
+        head_start: &HeadStart,
+    ) -> Result<(Self, Outlets)> {
         let (mut host, mut may_use_cgroup) = (host(), true);
         loop {
             let blueprint = Blueprint::new(policy, setup, &host, may_use_cgroup, first)?;
@@ -95,8 +103,8 @@ impl Enclosure {
                     .or_refuse(ErrorKind::Setup, origin)
             };
             let published = ports.map(listen).collect::<Result<_>>()?;
-            let (cause, failure) = match Self::start(blueprint, setup) {
-                Ok(mut enclosure) => match enclosure.await_ready(policy, first)? {
+            let (cause, failure) = match Self::on(head_start, blueprint, setup) {
+                Ok(mut enclosure) => match enclosure.raise_walls(policy, setup, first)? {
                     Ok(outlets) => return Ok((enclosure, Outlets { published, ..outlets })),
                     Err(failure) => (refusal::explain(failure, Some(enclosure.plan())), failure),
                 },
@@ -116,57 +124,56 @@ impl Enclosure {
         }
     }
 
-    fn start(blueprint: Blueprint, setup: &Setup) -> std::result::Result<Self, Failure> {
-        let pair = || {
-            UnixStream::pair()
-                .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
-                .at(Stage::Process)
-        };
-        let (control, theirs) = pair()?;
-        let supervisor =
-            process::pidfd_open(process::getpid(), PidfdFlags::empty()).at(Stage::Process)?;
-        let (theirs, supervisor) = (theirs.as_fd(), supervisor.as_fd());
-        let (process, lifeline) = if blueprint.needs_warden() {
-            let (lifeline, wardens) = pair()?;
-            let warden = || warden::main(&blueprint, theirs, supervisor, wardens.as_fd());
-            (clone::fork(0, None, warden).at(Stage::Process)?, Some(lifeline))
-        } else {
-            let init = || init::main(&blueprint, theirs, supervisor);
-            (clone::fork(blueprint.namespaces(), None, init).at(Stage::Namespaces)?, None)
-        };
+    fn on(
+        head_start: &HeadStart,
+        blueprint: Blueprint,
+        setup: &Setup,
+    ) -> std::result::Result<Self, Failure> {
         Ok(Self {
+            foundation: head_start.foundation(&blueprint.ground)?,
             blueprint,
-            process,
-            control: control.into(),
-            lifeline,
             scratch: None,
             shared_memory: None,
             cpu: Mutex::default(),
             pinned_script: setup.pinned_script.clone(),
-            reaped: Once::new(),
         })
     }
 
-    fn await_ready(
+    fn raise_walls(
         &mut self,
         policy: &Policy,
+        setup: &Setup,
         first: Option<&Job>,
     ) -> Result<std::result::Result<Outlets, Failure>> {
-        // Queued now, so that init need not wait for it. If init has failed, its reply says why.
-        let queued = first.map_or(Ok(()), |job| self.spawn(policy, job));
+        const SILENT: &str = "the sandbox did not come up";
+        let (ruleset, walls) = (self.blueprint.ruleset.take(), take(&mut self.blueprint.walls));
+        let ruleset = ruleset.as_ref().map(|it| it.fd.as_fd());
+        match wire::send(&*self.control(), &walls.len(), &[ruleset], &walls) {
+            // Init has failed, and its reply says why.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
+            Err(errno) => return Err(io::Error::from(errno)).or_refuse(ErrorKind::Setup, SILENT),
+        }
+        let queue = |this: &Self| first.map_or(Ok(()), |job| this.spawn(policy, job));
+        // Queued now, so that init need not wait for it, unless its terminal must be set up first.
+        let queued = setup.terminal.is_none().then(|| queue(self));
         let reply = wire::receive::<Ready>(&*self.control());
-        let (ready, [listener, resolver, terminal, scratch, shared_memory]) = reply
-            .map_err(std::io::Error::from)
-            .or_refuse(ErrorKind::Setup, "the sandbox did not come up")?;
+        let (ready, [listener, resolver, terminal, scratch, shared_memory]) =
+            reply.map_err(io::Error::from).or_refuse(ErrorKind::Setup, SILENT)?;
+        if let Some((terminal, (modes, size))) = terminal.as_ref().zip(setup.terminal.as_ref()) {
+            termios::tcsetattr(terminal, OptionalActions::Now, modes)
+                .and_then(|()| termios::tcsetwinsize(terminal, *size))
+                .map_err(io::Error::from)
+                .or_refuse(ErrorKind::Setup, "cannot set up the terminal")?;
+        }
         if ready.is_ok() {
-            queued?;
+            queued.unwrap_or_else(|| queue(self))?;
         }
         (self.scratch, self.shared_memory) = (scratch, shared_memory.map(File::from));
         Ok(ready.map(|()| Outlets { listener, resolver, terminal, published: Vec::new() }))
     }
 
     fn control(&self) -> std::sync::MutexGuard<'_, UnixStream> {
-        crate::journal::lock(&self.control)
+        crate::sync::lock(&self.foundation.control)
     }
 
     fn order(
@@ -208,11 +215,10 @@ impl Enclosure {
             keeps_descriptor: program.is_script,
             on_terminal: job.streams.each_ref().map(|stream| matches!(stream, Stream::Terminal)),
             has_terminal: job.has_terminal,
-            is_last: job.is_last,
         };
         let [input, output, errors] = job.streams.each_ref().map(Stream::descriptor);
         self.order(Order::Spawn(spawn), &[Some(job.events.as_fd()), input, output, errors], &body)
-            .map_err(std::io::Error::from)
+            .map_err(io::Error::from)
             .or_refuse(ErrorKind::Setup, "the sandbox is gone")
     }
 
@@ -230,7 +236,7 @@ impl Enclosure {
         family: AddressFamily,
         kind: SocketType,
         protocol: u32,
-    ) -> std::io::Result<OwnedFd> {
+    ) -> io::Result<OwnedFd> {
         if !self.plan().has_own_network {
             let protocol = std::num::NonZeroU32::new(protocol).map(rustix::net::Protocol::from_raw);
             return Ok(rustix::net::socket_with(
@@ -252,7 +258,7 @@ impl Enclosure {
     }
 
     /// A connection to `port` on the sandbox's loopback.
-    pub fn connect_inside(&self, port: u16) -> std::io::Result<TcpStream> {
+    pub fn connect_inside(&self, port: u16) -> io::Result<TcpStream> {
         let connect = |family, address: IpAddr| {
             let socket = self.socket(family, SocketType::STREAM, 0)?;
             // A server that has stopped accepting must not hold up the end of the run.
@@ -263,7 +269,7 @@ impl Enclosure {
             )?;
             rustix::net::connect(&socket, &SocketAddr::new(address, port))?;
             sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, None)?;
-            std::io::Result::Ok(socket.into())
+            io::Result::Ok(socket.into())
         };
         connect(AddressFamily::INET, Ipv4Addr::LOCALHOST.into())
             .or_else(|_| connect(AddressFamily::INET6, Ipv6Addr::LOCALHOST.into()))
@@ -281,23 +287,17 @@ impl Enclosure {
 
     /// Ends everything in the sandbox, whatever its init is doing.
     pub fn kill(&self) {
-        match &self.lifeline {
-            Some(lifeline) => _ = lifeline.shutdown(Shutdown::Both),
-            None => _ = process::pidfd_send_signal(&self.process.pidfd, Signal::KILL),
-        }
+        self.foundation.kill();
     }
 
     /// Ends everything in the sandbox, and waits until nothing of it is left.
     pub fn close(&self) {
-        self.reaped.call_once(|| {
-            self.kill();
-            let _ = self.process.wait();
-        });
+        self.foundation.close();
     }
 
     /// The process that all of the sandbox's descend from.
     pub fn top(&self) -> i32 {
-        self.process.pid
+        self.foundation.process.pid
     }
 
     pub fn plan(&self) -> &Plan {
@@ -323,11 +323,5 @@ impl Enclosure {
 
     pub fn enforcer(&self, limit: Limit) -> Enforcer {
         self.blueprint.enforcer(limit)
-    }
-}
-
-impl Drop for Enclosure {
-    fn drop(&mut self) {
-        self.close();
     }
 }

@@ -1,9 +1,9 @@
 //! Carrying out the steps that build the root. Runs in init, so it does not allocate.
 
 use super::landlock::Ruleset;
-use super::protocol::{At, Failure, Stage};
-use crate::plan::root::{BUILD_SITE, Mode, Source, Step};
-use crate::sys::confine::restrict_mount;
+use super::protocol::{At, Failure, Stage, Walls, items};
+use crate::plan::step::{BUILD_SITE, Mode, Source, Step};
+use crate::sys::confine::{restrict_mount, write_file};
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use rustix::fs::{self, CWD, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
@@ -12,26 +12,22 @@ use rustix::mount::{
     fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
     open_tree,
 };
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-
-/// The size and the number of files of the tmpfs, as its options spell them.
-pub type Capacity = [CString; 2];
 
 struct Site<'a> {
     root: OwnedFd,
     store: OwnedFd,
     ruleset: Option<&'a Ruleset>,
-    before_read_only: &'a dyn Fn(BorrowedFd) -> Result<()>,
+    pid_max: Option<&'a str>,
 }
 
-/// Builds the root and moves into it. `configure_proc` is given `/proc` while it is still writable.
+/// Builds the root and moves into it.
 pub fn enter_new_root(
-    steps: &[Step],
-    [size, files]: &Capacity,
+    walls: &Walls,
     ruleset: Option<&Ruleset>,
-    configure_proc: &dyn Fn(BorrowedFd) -> Result<()>,
 ) -> std::result::Result<OwnedFd, Failure> {
+    let [size, files] = &walls.capacity;
     let open_site = || {
         let root =
             new_filesystem(c"tmpfs", &[(c"mode", c"755"), (c"size", size), (c"nr_inodes", files)])?;
@@ -39,12 +35,13 @@ pub fn enter_new_root(
         fs::mkdirat(&root, c"proc", 0o755.into())?;
         let store = open(root.as_fd(), c"proc", OFlags::empty())?;
         rustix::process::fchdir(&store)?;
-        Ok(Site { root, store, ruleset, before_read_only: configure_proc })
+        Ok(Site { root, store, ruleset, pid_max: walls.pid_max })
     };
     let site = open_site().at(Stage::Root)?;
     let umask = rustix::process::umask(fs::Mode::empty());
-    for (index, step) in steps.iter().enumerate() {
-        match site.carry_out(step) {
+    for (index, step) in items(walls.steps).enumerate() {
+        let step = step.at(Stage::Process)?;
+        match site.carry_out(&step) {
             Err(Errno::NOENT) if step.is_optional() => {}
             result => result.at(Stage::Mount(index))?,
         }
@@ -85,6 +82,16 @@ fn new_filesystem(kind: &CStr, options: &[(&CStr, &CStr)]) -> Result<OwnedFd> {
     }
     fsconfig_create(&context)?;
     fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NOSUID)
+}
+
+/// RLIMIT_NPROC does not bind root, so root's sandbox is given only so many process ids.
+fn limit_processes(proc: BorrowedFd, pid_max: &str) -> Result<()> {
+    write_file(proc, c"sys/kernel/pid_max", pid_max.as_bytes())?;
+    // Ids wrap to 300, so starting there leaves the same number before and after.
+    match write_file(proc, c"sys/kernel/ns_last_pid", b"299") {
+        Err(Errno::NOENT) => Ok(()),
+        result => result,
+    }
 }
 
 impl Site<'_> {
@@ -146,7 +153,7 @@ impl Site<'_> {
             Source::Processes => {
                 // Hides init, whose command line and memory are the caller's.
                 let proc = new_filesystem(c"proc", &[(c"hidepid", c"ptraceable")])?;
-                (self.before_read_only)(proc.as_fd())?;
+                self.pid_max.map_or(Ok(()), |most| limit_processes(proc.as_fd(), most))?;
                 Ok(proc)
             }
         }

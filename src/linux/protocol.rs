@@ -1,11 +1,54 @@
 //! What the supervisor and a sandbox's init say to each other.
 
+use crate::plan::CPath;
 use crate::sys::wire::Reach;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 /// A command's program, directory, arguments and environment together. The kernel takes 6 MiB.
 pub const MAX_BODY: usize = 8 << 20;
+
+/// All that init needs in order to raise the walls. The first message gives its length, and comes
+/// with the Landlock ruleset.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Walls<'a> {
+    /// The [`Step`](crate::plan::step::Step)s of the root, as a [`list`].
+    pub steps: &'a [u8],
+    /// The size and the number of files of the tmpfs, as its options spell them.
+    #[serde(borrow)]
+    pub capacity: [CPath<'a>; 2],
+    pub pid_max: Option<&'a str>,
+    pub has_gateway: bool,
+    pub has_terminal: bool,
+    pub measures_memory: bool,
+    pub landlock: Option<super::landlock::Handled>,
+    /// The [`Grant`](crate::plan::rights::Grant)s, as a [`list`].
+    pub grants: &'a [u8],
+    pub filter: &'a [u8],
+    /// Present if the filter traps calls: whether only a fatal signal may interrupt one.
+    pub traps_killably: Option<bool>,
+    pub command_filter: Option<&'a [u8]>,
+    /// The number of each resource and its limit, as a [`list`].
+    pub rlimits: &'a [u8],
+    pub is_for_one_command: bool,
+}
+
+/// Encodes `items` for [`items`] to read one at a time, with no allocation.
+pub fn list(items: impl IntoIterator<Item = impl Serialize>) -> Vec<u8> {
+    let append = |bytes, item| postcard::to_extend(&item, bytes).expect("a vector has room");
+    items.into_iter().fold(Vec::new(), append)
+}
+
+pub fn items<'a, T: Deserialize<'a>>(mut list: &'a [u8]) -> impl Iterator<Item = Result<T, Errno>> {
+    std::iter::from_fn(move || {
+        let item =
+            (!list.is_empty()).then(|| postcard::take_from_bytes(std::mem::take(&mut list)))?;
+        Some(item.map_err(|_| Errno::PROTO).map(|(item, rest)| {
+            list = rest;
+            item
+        }))
+    })
+}
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Order {
@@ -43,7 +86,6 @@ pub struct Spawn {
     /// Of the streams that come with no descriptor, which are the terminal rather than null.
     pub on_terminal: [bool; 3],
     pub has_terminal: bool,
-    pub is_last: bool,
 }
 
 /// The steps of building a sandbox.

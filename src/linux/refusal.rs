@@ -2,7 +2,7 @@
 
 use super::protocol::{Failure, Stage};
 use crate::plan::linux::Plan;
-use crate::plan::root::{Source, Step};
+use crate::plan::step::{Source, Step};
 use crate::text::quoted;
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;

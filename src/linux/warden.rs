@@ -2,9 +2,9 @@
 //! killed. It is needed only where the kernel would not do that alone: without a PID namespace,
 //! or with a cgroup. It never allocates.
 
-use super::blueprint::Blueprint;
+use super::foundation::{BORN_INTO, Ground};
 use super::protocol::{At, Failure, Ready, Stage};
-use super::walls::write_file;
+use crate::sys::confine::write_file;
 use crate::sys::{self, clone, signals, wire};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{self, AtFlags, Mode, OFlags, RawDir};
@@ -26,14 +26,9 @@ struct Made<'a> {
 }
 
 /// The sandbox is ended when `lifeline` is closed, or when the pidfd `supervisor` says so.
-pub fn main(
-    blueprint: &Blueprint,
-    control: BorrowedFd,
-    supervisor: BorrowedFd,
-    lifeline: BorrowedFd,
-) {
+pub fn main(ground: &Ground, control: BorrowedFd, supervisor: BorrowedFd, lifeline: BorrowedFd) {
     let mut made = Made::default();
-    match start(blueprint, control, supervisor, &mut made) {
+    match start(ground, control, supervisor, &mut made) {
         Ok((init, children)) => {
             let held =
                 [children.as_ref(), made.scratch.as_ref().map(|(_, dir)| dir), Some(&init.pidfd)];
@@ -61,7 +56,7 @@ pub fn main(
 
 /// Returns init, and the list of this process's children if orphans will be on it.
 fn start<'a>(
-    blueprint: &'a Blueprint,
+    ground: &'a Ground,
     control: BorrowedFd,
     supervisor: BorrowedFd,
     made: &mut Made<'a>,
@@ -70,14 +65,14 @@ fn start<'a>(
     process::setsid().at(Stage::Process)?;
     clone::stop_ignoring_signals();
     let mut children = None;
-    if blueprint.plan.root.is_none() {
+    if !ground.has_namespaces {
         process::set_child_subreaper(Some(process::getpid())).at(Stage::Process)?;
         children = Some(
             fs::open(c"/proc/thread-self/children", OFlags::CLOEXEC, Mode::empty())
                 .at(Stage::Process)?,
         );
     }
-    if let Some(path) = &blueprint.scratch {
+    if let Some(path) = &ground.scratch {
         fs::mkdir(&**path, Mode::RWXU).at(Stage::Scratch)?;
         made.scratch = Some((
             path,
@@ -87,7 +82,7 @@ fn start<'a>(
         ));
     }
     let mut cgroup = None;
-    if let Some(wanted) = &blueprint.cgroup {
+    if let Some(wanted) = &ground.cgroup {
         fs::mkdir(&*wanted.path, Mode::RWXU).at(Stage::Cgroup)?;
         made.cgroup = Some(&wanted.path);
         let dir =
@@ -99,12 +94,10 @@ fn start<'a>(
             }
         }
     }
-    let init = || super::init::main(blueprint, control, supervisor);
+    let init = || super::init::main(ground, control, supervisor);
     let stage = if cgroup.is_some() { Stage::Cgroup } else { Stage::Process };
-    Ok((
-        clone::fork(blueprint.namespaces(), cgroup.as_ref().map(AsFd::as_fd), init).at(stage)?,
-        children,
-    ))
+    let namespaces = if ground.has_namespaces { BORN_INTO } else { 0 };
+    Ok((clone::fork(namespaces, cgroup.as_ref().map(AsFd::as_fd), init).at(stage)?, children))
 }
 
 /// Returns which of `fds` are ready.

@@ -60,7 +60,7 @@ impl Enclosure {
                 // A copy never has a standard stream's number.
                 control: control.try_clone()?.into(),
                 events: job.events.try_clone()?,
-                mark: job.is_last.then_some(&self.mark),
+                mark: (!self.setup.is_for_session).then_some(&self.mark),
             })
         };
         prepare().or_refuse(ErrorKind::Setup, "cannot start the command")

@@ -2,10 +2,10 @@
 
 use super::Enclosure;
 use super::mark::Mark;
-use crate::journal::lock;
 use crate::policy::{Policy, paths};
 use crate::profile::Limit;
 use crate::report::Enforcer;
+use crate::sync::lock;
 use crate::sys::darwin::{self, Usage};
 use rustix::process::{Resource, Rlimit};
 use std::collections::HashMap;

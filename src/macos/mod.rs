@@ -7,12 +7,12 @@ mod monitor;
 mod warden;
 
 use crate::error::{Context, ErrorKind, Result};
-use crate::journal::lock;
 use crate::plan::seatbelt::{self, Surroundings};
 use crate::plan::{Job, Setup, cannot_keep};
 use crate::policy::{Policy, cache};
 use crate::profile::Guarantee;
 use crate::report::Isolation;
+use crate::sync::lock;
 use crate::sys::wire::{self, Reach};
 use crate::sys::{self, darwin};
 use mark::Mark;
@@ -60,6 +60,20 @@ pub struct Outlets {
     pub terminal: Option<OwnedFd>,
 }
 
+/// Nothing of a Seatbelt sandbox can be made before its policy is known.
+#[derive(Default)]
+pub struct HeadStart {}
+
+impl HeadStart {
+    pub fn for_one() -> Self {
+        Self {}
+    }
+
+    pub fn for_many() -> Self {
+        Self {}
+    }
+}
+
 /// A forked process, which finishes its work when `control` is closed.
 #[derive(Debug)]
 struct Helper {
@@ -75,7 +89,12 @@ impl Helper {
 
 impl Enclosure {
     /// Builds a sandbox, and starts `first` in it.
-    pub fn build(policy: &Policy, setup: &Setup, first: Option<&Job>) -> Result<(Self, Outlets)> {
+    pub fn build(
+        policy: &Policy,
+        setup: &Setup,
+        first: Option<&Job>,
+        _: &HeadStart,
+    ) -> Result<(Self, Outlets)> {
         // What would be refused is refused before anything is made.
         seatbelt::profile(policy, setup, &Surroundings::default())?;
         if !mark::probe()? && !policy.waives(Guarantee::Limits) {

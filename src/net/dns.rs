@@ -2,10 +2,10 @@
 //! sandbox's loopback, and any other does not exist.
 
 use super::Gateway;
-use crate::journal::lock;
 use crate::plan::GATEWAY;
 use crate::policy::Verdict;
 use crate::profile::Host;
+use crate::sync::lock;
 use simple_dns::rdata::{A, RData};
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 use std::collections::HashMap;

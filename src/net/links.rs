@@ -2,8 +2,8 @@
 
 use super::MAX_LISTED;
 use super::relay::Link;
-use crate::journal::lock;
 use crate::report::Connection;
+use crate::sync::lock;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};

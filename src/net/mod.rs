@@ -12,10 +12,11 @@ mod threads;
 pub mod tls;
 mod upstream;
 
-use crate::journal::{Journal, lock};
+use crate::journal::Journal;
 use crate::policy::{Operation, Policy, Verdict};
 use crate::profile::{Host, Limit};
 use crate::report::{Connection, Denial};
+use crate::sync::lock;
 use links::{Links, MAX_OPEN};
 use relay::Link;
 use rustix::io::Errno;

@@ -1,6 +1,6 @@
 //! Threads that are used again: starting and ending two is much of what a short connection costs.
 
-use crate::journal::lock;
+use crate::sync::lock;
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, Weak};
 

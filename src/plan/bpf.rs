@@ -61,6 +61,15 @@ pub fn compile(filter: &Filter, explain: bool) -> Vec<sock_filter> {
     compiler.program
 }
 
+/// `program` as the kernel reads it.
+pub fn bytes(program: &[sock_filter]) -> Vec<u8> {
+    let encode = |&sock_filter { code, jt, jf, k }| {
+        let ([a, b], [c, d, e, f]) = (u16::to_ne_bytes(code), u32::to_ne_bytes(k));
+        [a, b, jt, jf, c, d, e, f]
+    };
+    program.iter().map(encode).collect::<Vec<_>>().into_flattened()
+}
+
 fn return_value(action: Action) -> u32 {
     match action {
         Action::Allow => libc::SECCOMP_RET_ALLOW,

@@ -37,8 +37,6 @@ pub struct Job {
     pub streams: [Stream; 3],
     /// Where the command's events are sent.
     pub events: OwnedFd,
-    /// The sandbox ends when this command does.
-    pub is_last: bool,
     /// The command starts as the terminal's foreground job.
     pub has_terminal: bool,
 }

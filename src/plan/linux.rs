@@ -2,6 +2,7 @@
 
 use super::filter::{Arch, Filter};
 use super::rights::{self, Grant, List};
+use super::step::Step;
 use super::traps::{ATTRIBUTES_BY_PATH, SET_UID_FILES, TRUNCATING_READS, Traps};
 use super::{Setup, bpf, cannot_keep, root};
 use crate::error::{ErrorKind, Result};
@@ -56,13 +57,13 @@ pub struct Landlock {
 #[derive(Debug)]
 pub struct Plan {
     /// Absent without namespaces.
-    pub root: Option<Vec<root::Step>>,
+    pub root: Option<Vec<Step<'static>>>,
     pub has_own_network: bool,
     /// Some destination outside can be reached, so resolvers must see an address besides 127.0.0.1.
     pub has_gateway: bool,
     pub landlock: Option<Landlock>,
     /// Rules besides those that come with the mounts.
-    pub grants: Vec<Grant>,
+    pub grants: Vec<Grant<'static>>,
     pub traps: Traps,
     pub filter: Filter,
     pub program: Vec<sock_filter>,
@@ -207,11 +208,11 @@ fn check(policy: &Policy, setup: &Setup, host: &Host, traps: Traps) -> Result<()
 }
 
 /// The size of the tmpfs that holds scratch, in bytes: the limit, and room for the root itself.
-pub fn tmpfs_size(policy: &Policy, steps: &[root::Step]) -> u64 {
+pub fn tmpfs_size(policy: &Policy, steps: &[Step]) -> u64 {
     let page = rustix::param::page_size() as u64;
     let pages = steps.iter().map(|step| match step {
-        root::Step::File { contents, .. } => (contents.len() as u64).div_ceil(page),
-        root::Step::Link { target, .. } => target.as_bytes().len() as u64 / 127,
+        Step::File { contents, .. } => (contents.len() as u64).div_ceil(page),
+        Step::Link { target, .. } => target.count_bytes() as u64 / 127,
         _ => 0,
     });
     // One page more, so that a full filesystem means that the limit was passed.

@@ -3,6 +3,8 @@
 #[cfg(target_os = "linux")]
 pub mod bpf;
 #[cfg(target_os = "linux")]
+mod c_path;
+#[cfg(target_os = "linux")]
 pub mod filter;
 mod job;
 #[cfg(target_os = "linux")]
@@ -13,10 +15,14 @@ pub mod rights;
 pub mod root;
 pub mod seatbelt;
 #[cfg(target_os = "linux")]
+pub mod step;
+#[cfg(target_os = "linux")]
 pub mod syscalls;
 #[cfg(target_os = "linux")]
 pub mod traps;
 
+#[cfg(target_os = "linux")]
+pub use c_path::{CPath, c_path};
 pub use job::{Job, Stream};
 
 use crate::error::{Error, ErrorKind};
@@ -25,11 +31,10 @@ use crate::profile::{Guarantee, Limit};
 use rustix::process::{Resource, Rlimit, getrlimit};
 use rustix::termios::{Termios, Winsize};
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsString};
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::net::Ipv4Addr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// Where a sandbox finds its name server and its proxy.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(127, 77, 0, 1);
@@ -39,6 +44,8 @@ pub const PROXY_PORT: u16 = 3128;
 /// What a sandbox needs beyond its policy.
 #[derive(Debug, Clone, Default)]
 pub struct Setup {
+    /// It is given many commands. Otherwise it ends when its one command does.
+    pub is_for_session: bool,
     /// Watch for refused files and system calls.
     pub explain: bool,
     /// The command's arguments. A refused file that they name was not merely probed for.
@@ -89,8 +96,4 @@ pub fn rlimits(policy: &Policy, core: u64, processes: Option<u64>) -> Vec<(Resou
         Some((resource, Rlimit { current: limit, maximum: limit }))
     })
     .collect()
-}
-
-fn c_path(path: impl AsRef<Path>) -> CString {
-    CString::new(path.as_ref().as_os_str().as_bytes()).expect("a resolved path has no NUL")
 }

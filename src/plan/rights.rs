@@ -1,15 +1,15 @@
 //! Landlock rules. Landlock can only add rights below a directory, never take them away, so with
 //! no mounts to do the taking away, a tree with a narrower rule in it is granted piece by piece.
 
-use super::c_path;
+use super::{CPath, c_path};
 use crate::policy::{Access, MACHINE_FACTS, Policy, Rule};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-use std::ffi::CString;
 use std::io;
 use std::path::{Path, PathBuf};
 
 bitflags::bitflags! {
-    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
     pub struct Rights: u8 {
         const LIST = 1;
         const READ = 1 << 1;
@@ -21,13 +21,14 @@ bitflags::bitflags! {
 }
 
 /// One Landlock rule, given by path. A path that has gone, or become a link, is left out.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Grant {
-    pub path: CString,
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant<'a> {
+    #[serde(borrow)]
+    pub path: CPath<'a>,
     pub rights: Rights,
 }
 
-impl Grant {
+impl Grant<'_> {
     pub fn new(path: impl AsRef<Path>, rights: Rights) -> Self {
         Self { path: c_path(path), rights }
     }
@@ -44,13 +45,13 @@ pub fn of(access: Access, policy: &Policy) -> Rights {
     }
 }
 
-fn programs(policy: &Policy) -> impl Iterator<Item = Grant> {
+fn programs(policy: &Policy) -> impl Iterator<Item = Grant<'static>> {
     policy.exec.allow.iter().flatten().map(|(path, _)| Grant::new(path, Rights::EXECUTE))
 }
 
 /// The rules for a root that holds only what is granted. The one on the root does not extend to
 /// the same files reached through the host's mounts, as by an inherited descriptor.
-pub fn behind_mounts(policy: &Policy) -> Vec<Grant> {
+pub fn behind_mounts(policy: &Policy) -> Vec<Grant<'static>> {
     let by_path = policy
         .files
         .rules
@@ -64,8 +65,8 @@ pub fn behind_mounts(policy: &Policy) -> Vec<Grant> {
 pub type List<'a> = &'a dyn Fn(&Path) -> io::Result<Vec<PathBuf>>;
 
 /// The rules that enforce `policy` with no mounts in front of them.
-pub fn without_mounts(policy: &Policy, scratch: Option<&Path>, list: List) -> Vec<Grant> {
-    let mut grants: Vec<Grant> =
+pub fn without_mounts(policy: &Policy, scratch: Option<&Path>, list: List) -> Vec<Grant<'static>> {
+    let mut grants: Vec<Grant<'static>> =
         MACHINE_FACTS.iter().map(|it| Grant::new(it, Rights::READ)).collect();
     // With no file of the sandbox's own in its place, `localhost` is resolved from this one.
     grants.push(Grant::new("/etc/hosts", Rights::READ));
@@ -92,7 +93,13 @@ fn leaves(rule: &Rule, policy: &Policy) -> Rights {
     }
 }
 
-fn grant_around(policy: &Policy, dir: &Path, rights: Rights, list: List, grants: &mut Vec<Grant>) {
+fn grant_around(
+    policy: &Policy,
+    dir: &Path,
+    rights: Rights,
+    list: List,
+    grants: &mut Vec<Grant<'static>>,
+) {
     let files = &policy.files;
     let mut throughout =
         files.below(dir).fold(rights, |left, (_, rule)| left & leaves(rule, policy));

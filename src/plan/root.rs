@@ -5,17 +5,16 @@
 //! `/proc`, hides it.
 
 use super::rights::{self, Rights};
-use super::{Setup, c_path};
+use super::step::{BUILD_SITE, Mode, Source, Step};
+use super::{CPath, Setup, c_path};
 use crate::policy::paths::is_within;
 use crate::policy::{Access, GENERATED_FILES, PathMap, Policy, Rule};
 use crate::profile::Guarantee;
 use std::collections::BTreeSet;
-use std::ffi::{CStr, CString, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// Where the new root is mounted while it is built: a place that no grant can need.
-pub const BUILD_SITE: &CStr = c"/proc";
 pub const HOSTNAME: &str = "stockade";
 /// Holds a link to a pinned script's descriptor, so that the script keeps its name.
 pub const PINNED_SCRIPTS: &str = "/dev/pinned";
@@ -33,59 +32,6 @@ const ROOT_ONLY: [&str; 7] = [
     "vmallocinfo",
 ];
 
-/// Paths are relative to the new root.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Step {
-    Directory {
-        path: CString,
-        mode: u32,
-    },
-    File {
-        path: CString,
-        mode: u32,
-        contents: Vec<u8>,
-    },
-    Link {
-        path: CString,
-        target: CString,
-    },
-    Mount {
-        source: Source,
-        target: CString,
-        mode: Mode,
-        rights: Rights,
-    },
-    /// A mount in one call rather than ten, for paths that no run can tamper with. It starts with
-    /// the mode of its source, which is absolute or relative to the store. Its target is absolute.
-    Bind {
-        source: CString,
-        target: CString,
-        is_optional: bool,
-    },
-    /// Gives this mode to every mount so far, but for the root itself.
-    Seal(Mode),
-    SealRoot,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Source {
-    Host(CString),
-    /// Relative to the store.
-    Store(CString),
-    /// The paths of the lower, upper and work directories.
-    Overlay([CString; 3]),
-    Terminals,
-    Processes,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    Writable,
-    ReadOnly,
-    /// Read-only, with device nodes that work.
-    Devices,
-}
-
 /// What a directory of the new root is made of.
 enum Area {
     Host(Access),
@@ -97,10 +43,10 @@ struct Builder<'a> {
     policy: &'a Policy,
     setup: &'a Setup,
     /// Directories, files and links. They come first, so that mounts can be reordered.
-    made_steps: Vec<Step>,
+    made_steps: Vec<Step<'static>>,
     /// The system's own read-only paths and devices, which are bound and sealed in bulk.
-    bulk: [Vec<Step>; 2],
-    steps: Vec<Step>,
+    bulk: [Vec<Step<'static>>; 2],
+    steps: Vec<Step<'static>>,
     areas: PathMap<Area>,
     made: foldhash::HashSet<OsString>,
     stored: usize,
@@ -110,13 +56,13 @@ fn inside(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
 }
 
-pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step> {
+pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'static>> {
     let areas = PathMap::from_iter([("/".into(), Area::Own(PathBuf::new(), Access::Empty))]);
     let mut root = {
         let (made_steps, bulk, steps, made) = Default::default();
         Builder { policy, setup, made_steps, bulk, steps, areas, made, stored: 0 }
     };
-    root.made_steps.push(Step::File { path: c"proc/mask".into(), mode: 0, contents: Vec::new() });
+    root.made_steps.push(Step::File { path: c_path("proc/mask"), mode: 0, contents: b"".into() });
     for (path, rule) in policy.files.rules.iter().filter(|(path, _)| path.parent().is_some()) {
         root.add_rule(path, rule);
     }
@@ -143,7 +89,7 @@ pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step> {
     root.steps.push(Step::SealRoot);
     root.mount(Source::Processes, "proc".as_ref(), Mode::ReadOnly, Rights::empty());
     for name in ROOT_ONLY.iter().filter(|_| is_root) {
-        root.steps.push(bind(c"mask".into(), &Path::new("/proc").join(name), true));
+        root.steps.push(bind(c_path("mask"), &Path::new("/proc").join(name), true));
     }
     let [read_only, devices] = root.bulk;
     [
@@ -159,7 +105,7 @@ pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step> {
     .collect()
 }
 
-fn bind(source: CString, target: &Path, is_optional: bool) -> Step {
+fn bind(source: CPath<'static>, target: &Path, is_optional: bool) -> Step<'static> {
     let target = [BUILD_SITE.to_bytes(), target.as_os_str().as_encoded_bytes()].concat();
     Step::Bind { source, target: c_path(OsStr::from_bytes(&target)), is_optional }
 }
@@ -190,18 +136,18 @@ impl Builder<'_> {
         self.made.insert(made.clone().into()).then_some(made)
     }
 
-    fn mount(&mut self, source: Source, target: &Path, mode: Mode, rights: Rights) {
+    fn mount(&mut self, source: Source<'static>, target: &Path, mode: Mode, rights: Rights) {
         self.steps.push(Step::Mount { source, target: c_path(inside(target)), mode, rights });
     }
 
     /// A new name in the store, as a mount's source and relative to the new root.
-    fn store(&mut self) -> (Source, PathBuf) {
+    fn store(&mut self) -> (Source<'static>, PathBuf) {
         self.stored += 1;
         let name = self.stored.to_string();
         (Source::Store(c_path(&name)), Path::new("proc").join(name))
     }
 
-    fn store_directory(&mut self, mode: u32) -> (Source, PathBuf) {
+    fn store_directory(&mut self, mode: u32) -> (Source<'static>, PathBuf) {
         let (source, path) = self.store();
         self.made_steps.push(Step::Directory { path: c_path(&path), mode });
         (source, path)
@@ -209,7 +155,7 @@ impl Builder<'_> {
 
     fn add_mount_point(&mut self, path: &Path, is_directory: bool) {
         if let Some(path) = self.prepare(path).map(c_path) {
-            let file = |path| Step::File { path, mode: 0, contents: Vec::new() };
+            let file = |path| Step::File { path, mode: 0, contents: b"".into() };
             self.made_steps.push(if is_directory {
                 Step::Directory { path, mode: 0o755 }
             } else {
@@ -246,7 +192,7 @@ impl Builder<'_> {
                     self.policy.files.below(path).any(|it| it.1.access != Access::Deny);
                 own(self, if has_way_through { 0o111 } else { 0 }, Mode::ReadOnly)
             }
-            Access::Deny => (Source::Store(c"mask".into()), Mode::ReadOnly),
+            Access::Deny => (Source::Store(c_path("mask")), Mode::ReadOnly),
             Access::Write => (self.writable(path), Mode::Writable),
             Access::Device => (Source::Host(c_path(path)), Mode::Devices),
             Access::Read | Access::Protect | Access::Socket => {
@@ -272,7 +218,7 @@ impl Builder<'_> {
     }
 
     /// The host's directory, or a copy-on-write view of it.
-    fn writable(&mut self, path: &Path) -> Source {
+    fn writable(&mut self, path: &Path) -> Source<'static> {
         let Some(layer) = self.setup.layers.get(path) else { return Source::Host(c_path(path)) };
         let (lower, upper) = (self.store_directory(0o700).1, self.store_directory(0o700).1);
         // Mounted under short names, so that no path of the user's is spliced into an option.
@@ -320,7 +266,7 @@ impl Builder<'_> {
         let ((cover, _), (_, view)) = (self.store_directory(0), self.store_directory(0));
         let built = Source::Store(c_path(Path::new("..").join(inside(grant))));
         self.mount(built, &view, Mode::ReadOnly, Rights::empty());
-        let links = links.into_iter().map(|link| (link, Source::Store(c"mask".into())));
+        let links = links.into_iter().map(|link| (link, Source::Store(c_path("mask"))));
         // Children first: a covered directory cannot be entered.
         for (path, cover) in links.chain(parents.into_iter().rev().map(|dir| (dir, cover.clone())))
         {
@@ -358,37 +304,12 @@ impl Builder<'_> {
     }
 
     fn add_file(&mut self, path: &Path, contents: Vec<u8>) {
+        let contents = contents.into();
         if let Some(path) = self.prepare(path) {
             return self.made_steps.push(Step::File { path: c_path(path), mode: 0o644, contents });
         }
         let (source, stored) = self.store();
         self.made_steps.push(Step::File { path: c_path(stored), mode: 0o644, contents });
         self.mount(source, path, Mode::ReadOnly, Rights::empty());
-    }
-}
-
-impl Step {
-    /// The path in the sandbox that this step is about.
-    pub fn path(&self) -> &CStr {
-        match self {
-            Self::Directory { path, .. } | Self::File { path, .. } | Self::Link { path, .. } => {
-                path
-            }
-            Self::Mount { source: Source::Host(path), .. } => path,
-            Self::Mount { target, .. } => target,
-            Self::Bind { target, .. } => &target.as_c_str()[BUILD_SITE.count_bytes()..],
-            Self::Seal(_) | Self::SealRoot => c"",
-        }
-    }
-
-    /// Whether the step only covers a file that this host may not have.
-    pub fn is_optional(&self) -> bool {
-        match self {
-            Self::Mount { target, .. } => {
-                GENERATED_FILES.iter().any(|it| it.as_bytes()[1..] == *target.to_bytes())
-            }
-            Self::Bind { is_optional, .. } => *is_optional,
-            _ => false,
-        }
     }
 }

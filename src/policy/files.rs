@@ -125,10 +125,11 @@ impl Files {
 
     /// A path with a narrower rule than the grant around it, where the host has put another file since.
     pub fn replaced(&self) -> Option<&PathBuf> {
-        let restricted = self
-            .rules
-            .iter()
-            .filter(|(_, it)| matches!(it.access, Access::Deny | Access::Protect | Access::Read));
+        let in_writable = self.writable_roots().flat_map(|root| self.below(root));
+        let read_only =
+            in_writable.filter(|it| matches!(it.1.access, Access::Protect | Access::Read));
+        let restricted =
+            read_only.chain(self.rules.iter().filter(|it| it.1.access == Access::Deny));
         let mut covered = restricted.filter(|(path, rule)| {
             let around = path.parent().and_then(|dir| self.access(dir));
             around.is_some_and(|it| {

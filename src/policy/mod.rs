@@ -42,6 +42,8 @@ use std::sync::Arc;
 /// The origin of the rules that keep a run from changing profiles, records and stockade itself.
 pub(crate) const OWN_FILES: &str = "stockade's own files";
 
+pub(crate) type Variables = BTreeMap<OsString, OsString>;
+
 /// Facts about the process that asks for a sandbox.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Caller {
@@ -51,13 +53,13 @@ pub(crate) struct Caller {
     home_links: Vec<(PathBuf, PathBuf)>,
     /// The real home, when `home` is a decoy. Toolchains are found in both.
     real_home: Option<PathBuf>,
-    pub env: BTreeMap<OsString, OsString>,
+    pub env: Arc<Variables>,
     memory: u64,
 }
 
 impl Caller {
-    /// The calling process, on a host with `memory` bytes.
-    pub fn current(memory: u64) -> Result<Self> {
+    /// The calling process, on a host with `memory` bytes. Its variables are read unless given.
+    pub fn current(memory: u64, env: Option<Arc<Variables>>) -> Result<Self> {
         let home = std::env::home_dir().filter(|home| home.is_absolute());
         let home = home.ok_or_else(|| ErrorKind::Policy.because("HOME is not an absolute path"))?;
         let found = Resolver::default().resolve(&home);
@@ -69,14 +71,14 @@ impl Caller {
             home,
             home_links,
             real_home: None,
-            env: std::env::vars_os().collect(),
+            env: env.unwrap_or_else(|| Arc::new(std::env::vars_os().collect())),
             memory,
         })
     }
 
     /// The same caller with another home and working directory, both real paths.
     pub fn moved_to(mut self, home: &Path, cwd: &Path) -> Self {
-        self.env.insert("HOME".into(), home.into());
+        Arc::make_mut(&mut self.env).insert("HOME".into(), home.into());
         Self {
             cwd: cwd.into(),
             home: home.into(),

@@ -68,11 +68,23 @@ pub struct Resolved {
     pub detours: Vec<PathBuf>,
 }
 
-#[derive(Clone)]
-enum Entry {
+/// What is at a name.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum Entry {
     Missing,
     Link(PathBuf),
     Node(Node),
+}
+
+impl Entry {
+    pub(super) fn at(path: &Path) -> io::Result<Self> {
+        match path.symlink_metadata() {
+            Ok(meta) if meta.is_symlink() => path.read_link().map(Self::Link),
+            Ok(meta) => Ok(Self::Node(Node::from(&meta))),
+            Err(error) if is_missing(&error) => Ok(Self::Missing),
+            Err(error) => Err(error),
+        }
+    }
 }
 
 /// Resolves paths, looking at each component once.
@@ -86,13 +98,7 @@ impl Resolver {
         if let Some(entry) = self.seen.get(path.as_os_str()) {
             return Ok(entry.clone());
         }
-        parents(path).skip(1).take(1).for_each(super::witness::looking_into);
-        let entry = match path.symlink_metadata() {
-            Ok(meta) if meta.is_symlink() => Entry::Link(path.read_link()?),
-            Ok(meta) => Entry::Node(Node::from(&meta)),
-            Err(error) if is_missing(&error) => Entry::Missing,
-            Err(error) => return Err(error),
-        };
+        let entry = super::witness::look_up(path)?;
         self.seen.insert(path.into(), entry.clone());
         Ok(entry)
     }

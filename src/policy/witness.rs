@@ -2,28 +2,48 @@
 //!
 //! A name cannot appear, go or change its meaning unless its directory's ctime moves, and a file's
 //! contents cannot change unless its own does. So it is enough to note each directory that was
-//! looked into and each file that was read. Whatever reads the host while a policy is being
-//! resolved must call [`looking_into`] or [`reading`], or else [`give_up`].
+//! looked into and each file that was read. Where a directory has changed, as a workspace does all
+//! the time, the names that were looked up in it are looked up again. Whatever reads the host while
+//! a policy is being resolved must go through [`look_up`] or [`reading`], or else [`give_up`].
 
-use super::paths::{Node, Resolver};
+use super::paths::{Entry, Node, Resolver, parents};
+use crate::sync::lock;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-/// The device, inode and ctime of each path, where there was something.
+/// By real path.
 #[derive(Debug, Default)]
-pub struct Evidence(HashMap<OsString, Option<(u64, u64, i64)>>);
+pub struct Evidence(HashMap<OsString, Noted>);
 
-thread_local! {
-    static GATHERING: RefCell<Option<Evidence>> = const { RefCell::new(None) };
+/// A file's device, inode and ctime.
+type State = (u64, u64, i64);
+
+#[derive(Debug, Default)]
+struct Noted {
+    /// The last in which all the rest was seen to hold. Absent if a change need not have moved it.
+    state: Mutex<Option<State>>,
+    /// What was found at each name that was looked up in it, unless that failed.
+    names: HashMap<PathBuf, Option<Entry>>,
+    /// It was read or listed, so any change to it matters.
+    was_read: bool,
 }
 
-fn state(path: &Path) -> Option<(u64, u64, i64)> {
+thread_local! {
+    /// With when it began: a profile is read some time before it is noted.
+    static GATHERING: RefCell<Option<(SystemTime, Evidence)>> = const { RefCell::new(None) };
+}
+
+/// Absent if there is nothing at `path`, or it changed too lately for the next change to show.
+fn settled_state(path: &Path, now: SystemTime) -> Option<State> {
     use std::os::unix::fs::MetadataExt;
     let meta = path.symlink_metadata().ok()?;
-    Some((meta.dev(), meta.ino(), Node::stamp(meta.ctime(), meta.ctime_nsec())))
+    let ctime = Node::stamp(meta.ctime(), meta.ctime_nsec());
+    is_settled(ctime, now).then_some((meta.dev(), meta.ino(), ctime))
 }
 
 /// Whether any change after `moment` moves `ctime`. One in the same tick of the filesystem's clock
@@ -34,15 +54,44 @@ pub fn is_settled(ctime: i64, moment: SystemTime) -> bool {
     moment.duration_since(UNIX_EPOCH).is_ok_and(|moment| moment.as_nanos() as i64 - ctime > tick)
 }
 
-/// Notes the real path `dir`.
-pub fn looking_into(dir: &Path) {
-    GATHERING.with_borrow_mut(|gathering| {
-        if let Some(Evidence(noted)) =
-            gathering.as_mut().filter(|it| !it.0.contains_key(dir.as_os_str()))
-        {
-            noted.insert(dir.into(), state(dir));
+impl Noted {
+    fn new(path: &Path, began: SystemTime) -> Self {
+        Self { state: settled_state(path, began).into(), ..Self::default() }
+    }
+
+    fn still_holds(&self, path: &Path, now: SystemTime) -> bool {
+        let state = settled_state(path, now);
+        if state.is_some() && state == *lock(&self.state) {
+            return true;
         }
-    });
+        let is_same = |(name, then): (&PathBuf, &Option<Entry>)| {
+            then.is_some() && Entry::at(name).ok() == *then
+        };
+        let holds = !self.was_read && self.names.iter().all(is_same);
+        if holds {
+            *lock(&self.state) = state;
+        }
+        holds
+    }
+}
+
+/// What is at `path`, whose directory is real.
+pub(super) fn look_up(path: &Path) -> io::Result<Entry> {
+    GATHERING.with_borrow_mut(|gathering| {
+        let (Some((began, Evidence(noted))), Some(dir)) =
+            (gathering.as_mut(), parents(path).nth(1))
+        else {
+            return Entry::at(path);
+        };
+        let noted = noted.entry(dir.into()).or_insert_with(|| Noted::new(dir, *began));
+        let entry = Entry::at(path);
+        let found = entry.as_ref().ok().cloned();
+        // It has changed in the middle of resolving.
+        if noted.names.insert(path.into(), found.clone()).is_some_and(|before| before != found) {
+            *gathering = None;
+        }
+        entry
+    })
 }
 
 /// Notes what the absolute `path` leads to, and the way there. Returns `path`.
@@ -51,7 +100,13 @@ pub fn reading(path: &Path) -> &Path {
         && let Ok(at) = Resolver::default().resolve(path)
         && at.node.is_some()
     {
-        looking_into(&at.path);
+        GATHERING.with_borrow_mut(|gathering| {
+            let Some((began, Evidence(noted))) = gathering else { return };
+            noted
+                .entry(at.path.clone().into())
+                .or_insert_with(|| Noted::new(&at.path, *began))
+                .was_read = true;
+        });
     }
     path
 }
@@ -64,16 +119,13 @@ pub fn give_up() {
 impl Evidence {
     /// Runs `resolve`, and gives what it rested on, unless that cannot be relied on.
     pub fn gather<T>(resolve: impl FnOnce() -> T) -> (T, Option<Self>) {
-        let began = SystemTime::now();
-        GATHERING.set(Some(Self::default()));
-        let is_sound = |evidence: &Self| {
-            evidence.0.values().flatten().all(|&(.., ctime)| is_settled(ctime, began))
-        };
-        (resolve(), GATHERING.take().filter(is_sound))
+        GATHERING.set(Some((SystemTime::now(), Self::default())));
+        (resolve(), GATHERING.take().map(|(_, evidence)| evidence))
     }
 
     pub fn still_holds(&self) -> bool {
-        self.0.iter().all(|(path, then)| state(path.as_ref()) == *then)
+        let now = SystemTime::now();
+        self.0.iter().all(|(path, noted)| noted.still_holds(path.as_ref(), now))
     }
 }
 
@@ -117,12 +169,8 @@ mod tests {
                     .unwrap()
             };
             std::thread::sleep(std::time::Duration::from_millis(25));
-            let mut gathered = (0..2000).filter_map(|_| {
-                Some(Evidence::gather(rules)).and_then(|(rules, evidence)| Some((rules, evidence?)))
-            });
-            let (before, mut evidence) = gathered.next().expect("a quiet moment");
-            // Other tests are at work in the directories above.
-            evidence.0.retain(|path, _| Path::new(path).starts_with(&world.root));
+            let (before, evidence) = Evidence::gather(rules);
+            let evidence = evidence.unwrap();
             assert!(evidence.still_holds());
             let changed = world.run_bare(
                 &["sh", "-c", change],
@@ -134,5 +182,18 @@ mod tests {
                 "{change}"
             );
         }
+    }
+
+    #[test]
+    fn other_changes_to_the_workspace_leave_it_whole() {
+        let world = World::new().unwrap();
+        let evidence = Evidence::gather(|| world.sandbox().resolve().unwrap()).1.unwrap();
+        for name in ["output", "~/note"] {
+            world.add(name, "").unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(25));
+            assert!(evidence.still_holds());
+        }
+        world.add(".env", "").unwrap();
+        assert!(!evidence.still_holds() && !evidence.still_holds());
     }
 }

@@ -7,7 +7,7 @@ use super::messages::{self, BUSY, Call, Failure, INVALID_REQUEST, Incoming};
 use super::{APPROVAL_PATIENCE, Server};
 use crate::Session;
 use crate::command::Handle;
-use crate::journal::lock;
+use crate::sync::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde_json::{Value, json};

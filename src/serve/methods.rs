@@ -3,10 +3,10 @@
 use super::connection::Connection;
 use super::messages::{BUSY, Call, Changes, Encoding, Failure, INVALID_PARAMS, OpenSession, Run};
 use crate::error::ErrorKind;
-use crate::journal::lock;
 use crate::launch::Aftermath;
 use crate::policy::paths::Resolver;
 use crate::profile::Reference;
+use crate::sync::lock;
 use crate::text::quoted;
 use crate::{Command, Output, Profile, Report, Sandbox, Stage, Stdio};
 use serde::Serialize;

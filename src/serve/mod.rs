@@ -74,6 +74,7 @@ impl Options {
 pub fn serve(mut options: Options) -> Result<()> {
     options.cwd.take().map(|dir| options.move_to(dir)).transpose()?;
     let (mut base, mut ceiling) = (Sandbox::new(), Sandbox::new());
+    base.variables = Some(Arc::new(std::env::vars_os().collect()));
     for profile in &options.ceiling {
         base.ceiling(profile);
         ceiling.profile(profile);

@@ -10,8 +10,8 @@ mod world;
 
 pub use world::World;
 
-use crate::journal::lock;
 use crate::launch::Launched;
+use crate::sync::lock;
 use std::sync::Mutex;
 
 /// Held while a fixture is open for writing, and while a process is being started.

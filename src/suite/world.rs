@@ -43,8 +43,8 @@ impl World {
             make().or_refuse(ErrorKind::Setup, "cannot make a temporary directory")?;
         let (home, workspace) = (root.join("home"), root.join("home/work"));
         let mut caller =
-            Caller::current(crate::sys::physical_memory())?.moved_to(&home, &workspace);
-        caller.env.insert(Self::SECRET.into(), "decoy".into());
+            Caller::current(crate::sys::physical_memory(), None)?.moved_to(&home, &workspace);
+        Arc::make_mut(&mut caller.env).insert(Self::SECRET.into(), "decoy".into());
         Ok(Self { _dir, root, home, workspace, caller: caller.into() })
     }
 
@@ -73,7 +73,7 @@ impl World {
             }
             std::fs::create_dir_all(path.parent().unwrap_or(&path))?;
             // No process may be forked meanwhile: holding the file open, it would keep it from running.
-            let _alone = crate::journal::lock(&super::FORKING);
+            let _alone = crate::sync::lock(&super::FORKING);
             std::fs::write(&path, contents)?;
             let mode = if contents.starts_with("#!") { 0o755 } else { 0o644 };
             std::fs::set_permissions(&path, std::fs::Permissions::from_mode(mode))
@@ -98,7 +98,7 @@ impl World {
             .args(&argv[1..])
             .current_dir(&self.workspace)
             .env_clear()
-            .envs(&self.caller.env)
+            .envs(&*self.caller.env)
             .process_group(0);
         command.stdin(input).stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
         let (mut child, began) = (super::alone(|| command.spawn())?, Instant::now());

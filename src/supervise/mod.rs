@@ -7,7 +7,7 @@ mod services;
 mod streams;
 mod terminal;
 
-pub use run::{Ended, IS_ASKING, Run};
+pub use run::{Ended, IS_ASKING, Remains, Run};
 pub use services::Services;
 pub(crate) use streams::Source;
 pub use streams::{Pipes, Stdio, Wiring};
@@ -26,13 +26,14 @@ use std::sync::{Arc, OnceLock};
 #[derive(Clone)]
 pub struct Instance {
     pub policy: Arc<Policy>,
-    pub enclosure: Arc<Enclosure>,
     journal: Arc<Journal>,
     gateway: Arc<Gateway>,
     /// The limit for which the whole sandbox was ended.
     pub passed: Arc<OnceLock<Limit>>,
     uncovered: Arc<OnceLock<PathBuf>>,
     files_watched: bool,
+    // Last, because dropping it waits for init, which is exiting while the rest is dropped.
+    pub enclosure: Arc<Enclosure>,
 }
 
 impl Instance {

@@ -44,7 +44,7 @@ impl Budget {
         });
         bytes.truncate(start + room.min(length as u64) as usize);
         if self.is_passed() {
-            crate::journal::lock(&self.cut).extend(source.try_clone());
+            crate::sync::lock(&self.cut).extend(source.try_clone());
             return None;
         }
         Some(length)

@@ -49,6 +49,13 @@ enum Escalation {
 pub struct Ended {
     pub report: Report,
     pub outputs: [Vec<u8>; 2],
+    pub remains: Remains,
+}
+
+/// Descriptors that can be closed once the caller has its answer.
+pub struct Remains {
+    _services: Option<Services>,
+    _events: UnixStream,
 }
 
 pub struct Run {
@@ -145,16 +152,21 @@ impl Run {
         };
         let wall_ms = self.began.elapsed().as_micros() as f64 / 1000.0;
         self.report.usage = Usage { wall_ms, cpu_ms: cpu_us as f64 / 1000.0, max_rss_kb };
-        if let Some(services) = self.services.take() {
+        if let Some(services) = &self.services {
             let Instance { enclosure, policy, .. } = &self.instance;
             self.report.limit = self.report.limit.or_else(|| enclosure.last_look(policy, left));
             // An init that has emptied its sandbox is waited for when the enclosure is dropped.
             if last.is_none() || services.are_running() || !enclosure.ends_with_last_command() {
-                self.instance.close(services);
+                self.services.take().into_iter().for_each(|it| self.instance.close(it));
             }
         }
         let outputs = self.drain();
-        Ended { report: self.conclude(status), outputs }
+        let report = self.conclude(status);
+        Ended {
+            report,
+            outputs,
+            remains: Remains { _services: self.services, _events: self.events },
+        }
     }
 
     /// Waits until `wake` at the latest, and serves what is ready. Returns what the caller must see to.
@@ -299,10 +311,10 @@ impl Run {
             .map(|it| it.take().map(|it| it.finish(budget)).unwrap_or_default())
     }
 
-    fn conclude(self, status: i32) -> Report {
+    fn conclude(&mut self, status: i32) -> Report {
         self.instance.is_intact();
         let (mut report, Instance { policy, gateway, journal, passed, uncovered, .. }) =
-            (self.report, self.instance);
+            (std::mem::take(&mut self.report), &self.instance);
         if let Some(path) = uncovered.get() {
             report.enforced.retain(|&guarantee| guarantee != Guarantee::Protect);
             report.notes.push(format!(

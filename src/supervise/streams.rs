@@ -125,6 +125,7 @@ impl Wiring {
         let mut connect = |number: usize, Stdio(source)| -> io::Result<Stream> {
             let file = match source {
                 Source::Inherit => crate::sys::duplicate_inherited(number as i32)?,
+                Source::Null if has_own_null(policy) => return Ok(Stream::Null),
                 Source::Null => File::options().read(true).write(true).open("/dev/null")?.into(),
                 Source::Descriptor(file) => file,
                 source if number == 0 => return wiring.pipe_input(source),
@@ -166,11 +167,6 @@ impl Wiring {
 
     fn hand_over(&mut self, number: usize, file: OwnedFd, policy: &Policy) -> io::Result<Stream> {
         let stat = rustix::fs::fstat(&file)?;
-        let null = policy
-            .files
-            .rules
-            .get(Path::new("/dev/null"))
-            .filter(|rule| rule.access == Access::Device);
         let is_same =
             |other: &OwnedFd| rustix::fs::fstat(other).is_ok_and(|it| it.st_rdev == stat.st_rdev);
         match FileType::from_raw_mode(stat.st_mode) {
@@ -187,7 +183,8 @@ impl Wiring {
                 return Ok(Stream::Terminal);
             }
             FileType::CharacterDevice
-                if null.is_some() && rustix::fs::stat("/dev/null")?.st_rdev == stat.st_rdev =>
+                if has_own_null(policy)
+                    && rustix::fs::stat("/dev/null")?.st_rdev == stat.st_rdev =>
             {
                 return Ok(Stream::Null);
             }
@@ -249,6 +246,10 @@ impl Wiring {
         }
         Ok(Stream::Descriptor(writer.into()))
     }
+}
+
+fn has_own_null(policy: &Policy) -> bool {
+    policy.files.rules.get(Path::new("/dev/null")).is_some_and(|rule| rule.access == Access::Device)
 }
 
 fn landlock_holds_files() -> bool {

@@ -6,9 +6,11 @@
 use super::signals::set_handler;
 use super::{check, own};
 use rustix::io::{Errno, Result};
+use rustix::thread::futex;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU32, Ordering::Acquire};
 
 const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
 
@@ -42,14 +44,10 @@ impl Process {
     }
 }
 
-/// Runs `child` in a copy of this process, with every signal blocked, in new `namespaces`.
-pub fn fork(
-    namespaces: c_int,
-    cgroup: Option<BorrowedFd>,
-    child: impl FnOnce(),
-) -> Result<Process> {
+/// Runs `child` in a copy of this process, with every signal blocked, with these `flags` of clone(2).
+pub fn fork(flags: c_int, cgroup: Option<BorrowedFd>, child: impl FnOnce()) -> Result<Process> {
     let mut pidfd: c_int = -1;
-    let flags = (namespaces | libc::CLONE_PIDFD) as u64;
+    let flags = (flags | libc::CLONE_PIDFD) as u64;
     let mask = set_signal_mask(u64::MAX);
     // SAFETY: with no stack and no CLONE_VM both calls act as fork, and write only to `pidfd`.
     let pid = check(unsafe {
@@ -88,40 +86,34 @@ pub fn pages(bytes: usize) -> Result<&'static mut [u8]> {
     }
 }
 
-/// # Safety
-/// `child` and `stack` must outlive the child's use of this process's memory.
-unsafe fn share_memory<F: FnMut()>(stack: &mut [u8], flags: c_int, child: &mut F) -> Result<i32> {
+/// Runs `child` in a new process that borrows this one's memory until it has called exec or
+/// returned, and its descriptors until [`stop_sharing_descriptors`].
+///
+/// This is vfork, but for how it waits: a parent in vfork counts towards the load average.
+pub fn vfork<F: FnMut()>(stack: &mut [u8], mut child: F) -> Result<i32> {
     extern "C" fn enter<F: FnMut()>(child: *mut c_void) -> c_int {
-        // SAFETY: this is the `&mut F` below, which nothing else uses while the child runs.
+        // SAFETY: this is the `F` below, which nothing else uses while the child runs.
         (unsafe { &mut *child.cast::<F>() })();
         exit(0)
     }
     let top = stack.as_mut_ptr_range().end.map_addr(|address| address & !15);
-    // SAFETY: the caller keeps the stack and the closure alive.
-    check(unsafe {
-        libc::clone(enter::<F>, top.cast(), flags | libc::CLONE_VM, (&raw mut *child).cast())
-    })
-}
-
-/// Runs `child` in a new process that borrows this one's memory until it has called exec or returned.
-pub fn vfork(stack: &mut [u8], mut child: impl FnMut()) -> Result<i32> {
-    // SAFETY: CLONE_VFORK suspends this process for as long as the child uses its memory.
-    unsafe { share_memory(stack, libc::CLONE_VFORK | libc::SIGCHLD, &mut child) }
-}
-
-/// Runs `aside` on another processor while `here` runs. They share descriptors and errno.
-pub fn in_parallel<T>(
-    stack: &mut [u8],
-    mut aside: impl FnMut() + Send,
-    here: impl FnOnce() -> T,
-) -> Result<T> {
-    // SAFETY: the child is waited for below. If that fails or `here` panics, this process ends.
-    let pid = unsafe { share_memory(stack, libc::CLONE_FILES, &mut aside) }?;
-    let result = catch_unwind(AssertUnwindSafe(here));
-    match (super::wait(pid, libc::__WALL), result) {
-        (Ok(_), Ok(result)) => Ok(result),
-        _ => exit(1),
+    let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
+    let (is_lent, none) = (AtomicU32::new(1), std::ptr::null_mut::<c_void>());
+    let (child, cleared) = ((&raw mut child).cast(), is_lent.as_ptr());
+    // SAFETY: the kernel clears `is_lent` once the child has left this memory. Until then this
+    // process only waits, by a call that does not touch errno.
+    let pid =
+        check(unsafe { libc::clone(enter::<F>, top.cast(), flags, child, none, none, cleared) })?;
+    while is_lent.load(Acquire) == 1 {
+        let _ = futex::wait(&is_lent, futex::Flags::empty(), 1, None);
     }
+    Ok(pid)
+}
+
+pub fn stop_sharing_descriptors() -> Result<()> {
+    let (none, unshare) = (u32::MAX, libc::CLOSE_RANGE_UNSHARE);
+    // SAFETY: no descriptor has this number, so none is closed.
+    check(unsafe { libc::syscall(libc::SYS_close_range, none, none, unshare) }).map(drop)
 }
 
 /// Closes every descriptor but `keep`. Only for a new process, which never drops their owners.

@@ -1,8 +1,16 @@
 //! The system calls that raise the walls. None of them allocates.
 
 use super::{check, own};
+use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Result;
+use std::ffi::CStr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+/// Gives a setting to one of the kernel's own files.
+pub fn write_file(dir: BorrowedFd, path: &CStr, text: &[u8]) -> Result<()> {
+    rustix::io::write(openat(dir, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, text)
+        .map(drop)
+}
 
 pub fn unshare(namespaces: libc::c_int) -> Result<()> {
     // SAFETY: takes no pointers. CLONE_FILES, which would break descriptor ownership, is masked.
@@ -32,6 +40,13 @@ pub fn restrict_mount(mount: BorrowedFd, set: u64, clear: u64, recursive: bool) 
     .map(drop)
 }
 
+/// Lowers both limits on the resource with this number.
+pub fn limit_resource(resource: u32, limit: u64) -> Result<()> {
+    let (limits, none) = ([limit; 2], std::ptr::null_mut::<u64>());
+    // SAFETY: two 64-bit numbers are a `struct rlimit64`, which is only read.
+    check(unsafe { libc::syscall(libc::SYS_prlimit64, 0, resource, &limits, none) }).map(drop)
+}
+
 /// The kernel's Landlock ABI, or zero.
 pub fn landlock_abi() -> u8 {
     // SAFETY: with the version flag, no attribute is read.
@@ -57,20 +72,20 @@ pub fn landlock_restrict(ruleset: BorrowedFd) -> Result<()> {
         .map(drop)
 }
 
-fn load_filter(program: &[libc::sock_filter], flags: libc::c_ulong) -> libc::c_long {
-    let program =
-        libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
-    // SAFETY: the kernel only reads the program, which outlives the call.
+fn load_filter(program: &[u8], flags: libc::c_ulong) -> libc::c_long {
+    let len = (program.len() / size_of::<libc::sock_filter>()) as u16;
+    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    // SAFETY: the kernel only copies the program, which outlives the call and need not be aligned.
     unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) }
 }
 
-pub fn seccomp(program: &[libc::sock_filter]) -> Result<()> {
+pub fn seccomp(program: &[u8]) -> Result<()> {
     check(load_filter(program, 0)).map(drop)
 }
 
 /// Installs `program`, and returns the descriptor on which its notifications arrive. With
 /// `killable`, only a fatal signal interrupts a call that the supervisor has begun to handle.
-pub fn seccomp_with_listener(program: &[libc::sock_filter], killable: bool) -> Result<OwnedFd> {
+pub fn seccomp_with_listener(program: &[u8], killable: bool) -> Result<OwnedFd> {
     let wait = if killable { libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV } else { 0 };
     own(load_filter(program, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | wait))
 }

@@ -1,12 +1,10 @@
 //! Socket calls that rustix lacks.
 
-use super::{check, own};
+use super::check;
 use rustix::io::Result;
 use std::ffi::CStr;
 use std::net::Ipv4Addr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-
-const SIOCGSKNS: libc::Ioctl = 0x894c;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 fn configure(
     socket: BorrowedFd,
@@ -30,12 +28,6 @@ pub fn bring_up_loopback(socket: BorrowedFd) -> Result<()> {
 pub fn add_loopback_address(socket: BorrowedFd, address: Ipv4Addr) -> Result<()> {
     let ([low, high], [a, b, c, d]) = ((libc::AF_INET as u16).to_ne_bytes(), address.octets());
     configure(socket, libc::SIOCSIFADDR, c"lo:1", &[low, high, 0, 0, a, b, c, d])
-}
-
-/// The network namespace that `socket` was made in.
-pub fn namespace_of(socket: BorrowedFd) -> Result<OwnedFd> {
-    // SAFETY: this request takes no argument.
-    own(unsafe { libc::ioctl(socket.as_raw_fd(), SIOCGSKNS) })
 }
 
 /// connect(2) to an address exactly as a process gave it.

@@ -5,9 +5,9 @@
 //! last one did, and after `PATIENCE` in any case; a failure then shows as a reset.
 
 use super::{Caller, Mediator, errno, in_background};
-use crate::journal::lock;
 use crate::net::Route;
 use crate::plan::GATEWAY;
+use crate::sync::lock;
 use crate::sys::notify::{Answer, Call, Listener};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
