@@ -1,5 +1,5 @@
 //! Compiling a [`Filter`] to classic BPF. A filter's length is launch time, so this is a binary
-//! search over runs of numbers that are treated alike.
+//! search over runs of numbers that are treated alike, and branches share their returns.
 
 use super::filter::{Action, Arch, Clause, Filter, NUMBERS, UNLISTED};
 use libc::{
@@ -35,30 +35,43 @@ struct Run<'a> {
     base: Action,
 }
 
+/// Where a branch leads.
+#[derive(Clone, Copy)]
+enum Target {
+    Return(u32),
+    /// An index into [`Compiler::reversed`].
+    At(usize),
+}
+
+/// A branch can skip 255 instructions, and its other target may need one more in between.
+const REACH: usize = 254;
+
 struct Compiler {
     /// Send refusals to the supervisor, which notes and then gives them.
     explain: bool,
-    program: Vec<sock_filter>,
+    /// The program is written from its end, so that each target exists before the branch to it.
+    reversed: Vec<sock_filter>,
+    /// Each return's value and index.
+    returns: Vec<(u32, usize)>,
 }
 
 pub fn compile(filter: &Filter, explain: bool) -> Vec<sock_filter> {
-    let mut runs: Vec<Run> = Vec::new();
+    let (mut runs, mut listed) = (Vec::<Run>::new(), filter.exceptions.iter().peekable());
     // The last run is unlisted and has no end, which takes in x32's numbers.
     for (first, &base) in (0..=NUMBERS).zip(filter.base.iter().chain([&UNLISTED])) {
-        let exceptions = filter.exceptions.get(&first).map_or(&[][..], Vec::as_slice);
+        let exceptions = listed.next_if(|it| *it.0 == first).map_or(&[][..], |it| it.1);
         if runs.last().is_none_or(|last| last.base != base || last.exceptions != exceptions) {
             runs.push(Run { first, exceptions, base });
         }
     }
-    let program = vec![
-        op(LOAD, ARCH),
-        jump(BPF_JMP | BPF_JEQ, audit_arch(filter.arch), 1, 0),
-        op(BPF_RET, return_value(UNLISTED)),
-        op(LOAD, NUMBER),
-    ];
-    let mut compiler = Compiler { explain, program };
+    let mut compiler = Compiler { explain, reversed: Vec::new(), returns: Vec::new() };
+    // There are at least two runs, so the search begins with what was written last.
     compiler.search(&runs);
-    compiler.program
+    let native = compiler.write(op(LOAD, NUMBER));
+    let foreign = Target::Return(return_value(UNLISTED));
+    compiler.branch(BPF_JEQ, audit_arch(filter.arch), [native, foreign]);
+    compiler.write(op(LOAD, ARCH));
+    compiler.reversed.into_iter().rev().collect()
 }
 
 /// `program` as the kernel reads it.
@@ -79,49 +92,69 @@ fn return_value(action: Action) -> u32 {
 }
 
 impl Compiler {
-    fn search(&mut self, runs: &[Run]) {
+    fn search(&mut self, runs: &[Run]) -> Target {
         if let [run] = runs {
-            run.exceptions.iter().for_each(|clause| self.clause(clause));
-            return self.finish(run.base);
+            let base = self.outcome(run.base);
+            return run.exceptions.iter().rfold(base, |next, clause| self.clause(clause, next));
         }
         let (lower, upper) = runs.split_at(runs.len() / 2);
-        let at = self.program.len();
-        self.program.push(jump(BPF_JMP | BPF_JGE, upper[0].first, 0, 0));
-        self.search(lower);
-        let distance = self.program.len() - at - 1;
-        match u8::try_from(distance) {
-            Ok(near) => self.program[at].jt = near,
-            Err(_) => {
-                self.program[at].jf = 1;
-                self.program.insert(at + 1, op(BPF_JMP | BPF_JA, distance as u32));
-            }
-        }
-        self.search(upper);
+        let targets = [self.search(upper), self.search(lower)];
+        self.branch(BPF_JGE, upper[0].first, targets)
     }
 
-    fn clause(&mut self, clause: &Clause) {
-        let mut exits = Vec::new();
-        let mut loaded = None;
-        for test in clause.when {
-            if loaded.replace((test.argument, test.mask)) != Some((test.argument, test.mask)) {
-                self.program.push(op(LOAD, ARGUMENTS + 8 * u32::from(test.argument)));
-                if test.mask != u32::MAX {
-                    self.program.push(op(BPF_ALU | BPF_AND, test.mask));
-                }
+    fn clause(&mut self, clause: &Clause, otherwise: Target) -> Target {
+        let mut next = self.outcome(clause.then);
+        for tests in clause.when.chunk_by(|a, b| (a.argument, a.mask) == (b.argument, b.mask)).rev()
+        {
+            for test in tests.iter().rev() {
+                let targets = if test.equal { [next, otherwise] } else { [otherwise, next] };
+                next = self.branch(BPF_JEQ, test.value, targets);
             }
-            exits.push((self.program.len(), test.equal));
-            self.program.push(op(BPF_JMP | BPF_JEQ, test.value));
+            if tests[0].mask != u32::MAX {
+                self.write(op(BPF_ALU | BPF_AND, tests[0].mask));
+            }
+            next = self.write(op(LOAD, ARGUMENTS + 8 * u32::from(tests[0].argument)));
         }
-        self.finish(clause.then);
-        for (at, equal) in exits {
-            let past = (self.program.len() - at - 1) as u8;
-            *if equal { &mut self.program[at].jf } else { &mut self.program[at].jt } = past;
-        }
+        next
     }
 
-    fn finish(&mut self, action: Action) {
+    fn outcome(&self, action: Action) -> Target {
         let action = if self.explain && action != Action::Allow { Action::Notify } else { action };
-        self.program.push(op(BPF_RET, return_value(action)));
+        Target::Return(return_value(action))
+    }
+
+    fn write(&mut self, instruction: sock_filter) -> Target {
+        self.reversed.push(instruction);
+        Target::At(self.reversed.len() - 1)
+    }
+
+    /// `targets` are for when the comparison holds, and for when it does not.
+    fn branch(&mut self, comparison: u32, value: u32, targets: [Target; 2]) -> Target {
+        let near = targets.map(|target| self.bring_near(target));
+        let [if_true, if_false] = near.map(|at| self.skipped_to(at) as u8);
+        self.write(jump(BPF_JMP | comparison, value, if_true, if_false))
+    }
+
+    /// How many instructions lie between the next one to be written and the one at `at`.
+    fn skipped_to(&self, at: usize) -> usize {
+        self.reversed.len() - 1 - at
+    }
+
+    /// The index of an instruction that is within reach and does what `target` does.
+    fn bring_near(&mut self, target: Target) -> usize {
+        let (known, stand_in) = match target {
+            Target::At(at) => (Some(at), op(BPF_JMP | BPF_JA, self.skipped_to(at) as u32)),
+            Target::Return(value) => {
+                (self.returns.iter().rfind(|it| it.0 == value).map(|it| it.1), op(BPF_RET, value))
+            }
+        };
+        known.filter(|&at| self.skipped_to(at) <= REACH).unwrap_or_else(|| {
+            if let Target::Return(value) = target {
+                self.returns.push((value, self.reversed.len()));
+            }
+            self.reversed.push(stand_in);
+            self.reversed.len() - 1
+        })
     }
 }
 

@@ -1,8 +1,8 @@
 //! The sandbox's root filesystem, as a list of steps.
 //!
-//! One tmpfs is both the root and all scratch space. Its `proc` directory is the *store*: scratch
-//! directories and masks are made there and mounted into place, and the last mount, the real
-//! `/proc`, hides it.
+//! One tmpfs is both the root and all scratch space. Its `proc` directory is the *store*: masks,
+//! and whatever else must cover a path of the host's, are made there and mounted into place. The
+//! last mount, the real `/proc`, hides it.
 
 use super::rights::{self, Rights};
 use super::step::{BUILD_SITE, Mode, Source, Step};
@@ -106,8 +106,12 @@ pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'static>
 }
 
 fn bind(source: CPath<'static>, target: &Path, is_optional: bool) -> Step<'static> {
-    let target = [BUILD_SITE.to_bytes(), target.as_os_str().as_encoded_bytes()].concat();
-    Step::Bind { source, target: c_path(OsStr::from_bytes(&target)), is_optional }
+    Step::Bind { source, target: on_site(target), is_optional }
+}
+
+/// Where the sandbox's `path` is while the root is being built.
+fn on_site(path: &Path) -> CPath<'static> {
+    c_path(OsStr::from_bytes(&[BUILD_SITE.to_bytes(), path.as_os_str().as_bytes()].concat()))
 }
 
 impl Builder<'_> {
@@ -172,6 +176,7 @@ impl Builder<'_> {
             Access::Deny if !above.shows_host() => return,
             access if access == above && access.shows_host() => return,
             access if is_read_only(access) && is_read_only(above) => return,
+            Access::Scratch if is_on_root => return self.add_scratch_in_place(path),
             _ => self.add_mount_point(path, rule.is_directory()),
         }
         // The rule on the root lets all that is mounted be read. Scratch and devices get theirs by path.
@@ -204,9 +209,6 @@ impl Builder<'_> {
             (Source::Host(source), Mode::ReadOnly | Mode::Devices) if is_on_root && is_systems => {
                 self.bulk[usize::from(mode == Mode::Devices)].push(bind(source, path, false));
             }
-            (Source::Store(source), Mode::Writable) if is_on_root => {
-                self.steps.push(bind(source, path, false))
-            }
             (source, _) => self.mount(source, path, mode, rights),
         }
         if rule.access.shows_host() {
@@ -215,6 +217,14 @@ impl Builder<'_> {
         if rule.access == Access::Write {
             self.fix_names(path);
         }
+    }
+
+    /// A directory of the root, mounted on itself so that it stays writable when the root is sealed.
+    fn add_scratch_in_place(&mut self, path: &Path) {
+        let Some(made) = self.prepare(path) else { return };
+        self.made_steps.push(Step::Directory { path: c_path(&made), mode: 0o1777 });
+        self.steps.push(bind(on_site(path), path, false));
+        self.areas.insert(path.into(), Area::Own(made, Access::Scratch));
     }
 
     /// The host's directory, or a copy-on-write view of it.

@@ -72,6 +72,22 @@ fn the_program_agrees_with_the_table_for_every_number() {
 }
 
 #[test]
+fn branches_reach_their_targets_in_a_long_program() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let actions = [Action::Allow, Action::Notify, UNLISTED, Action::Fail(1), Action::Fail(2)];
+    for changed in (0..NUMBERS as usize).step_by(13) {
+        let mut filter = filter(Arch::NATIVE, EVERY_TRAP);
+        filter.base[..changed].fill_with(|| random.choice(actions).unwrap());
+        let program = compile(&filter, false);
+        assert!(program.len() > 255);
+        for number in 0..=NUMBERS {
+            let got = run(&program, audit_arch(Arch::NATIVE), number, &[0; 6]);
+            assert_eq!(got, return_value(filter.decide(number, &[0; 6])), "{changed} {number}");
+        }
+    }
+}
+
+#[test]
 fn foreign_abis_get_nothing_even_with_the_allow_list_waived() {
     const X32: u32 = 0x4000_0000;
     const I386_AND_ARM: [u32; 2] = [0x4000_0003, 0x4000_0028];
