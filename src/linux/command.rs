@@ -4,22 +4,24 @@ use super::protocol::{Spawn, Walls, items};
 use crate::plan::root::PINNED_DESCRIPTOR;
 use crate::policy::paths::Node;
 use crate::sys::clone::{self, Executable};
-use crate::sys::{confine, wire::Event};
+use crate::sys::confine;
+use crate::sys::wire::{Descriptors, Event};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, Result};
 use rustix::process;
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-/// Returns only if the command could not be started.
+/// Returns only if the command could not be started. `room` begins with the order's body.
 pub fn exec(
     walls: &Walls,
     spawn: &Spawn,
-    mut body: &[u8],
-    table: &mut [u8],
-    streams: &[Option<OwnedFd>; 3],
-    terminal: Option<BorrowedFd>,
+    room: &mut [u8],
+    [_, streams @ .., _]: &Descriptors,
+    terminal: Option<&OwnedFd>,
 ) -> Event {
+    let (body, table) = room.split_at_mut(spawn.body_length);
+    let (mut body, terminal) = (&*body, terminal.map(AsFd::as_fd));
     let failed = |at_exec, errno: Errno| Event::Failed { at_exec, errno: errno.raw_os_error() };
     let mut next = || {
         let string = CStr::from_bytes_until_nul(body).unwrap_or_default();

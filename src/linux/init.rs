@@ -31,7 +31,10 @@ struct Init<'a> {
     supervisor: BorrowedFd<'a>,
     child_changed: OwnedFd,
     terminal: Option<OwnedFd>,
-    memory: &'static mut [u8],
+    /// For a new command's process.
+    stack: &'static mut [u8],
+    /// For the body of its order, and the pointers into that.
+    room: &'static mut [u8],
     running: [Option<Running>; MAX_COMMANDS],
     /// Processor time and peak size of the orphans reaped so far.
     orphans: (u64, u64),
@@ -53,6 +56,19 @@ pub fn next_message<T: DeserializeOwned>(
     let mut fds = [supervisor, socket].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
     rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
     if fds[0].revents().is_empty() { wire::receive(socket) } else { Err(Errno::PIPE) }
+}
+
+/// The body of an order to spawn is put at the start of `room`.
+fn next_order(
+    control: BorrowedFd,
+    supervisor: BorrowedFd,
+    room: &mut [u8],
+) -> Result<(Order, Descriptors)> {
+    let (order, fds) = next_message(control, supervisor)?;
+    if let Order::Spawn(Spawn { body_length, .. }) = order {
+        wire::receive_body(control, room.get_mut(..body_length).ok_or(Errno::TOOBIG)?)?;
+    }
+    Ok((order, fds))
 }
 
 fn receive_walls(
@@ -83,6 +99,7 @@ impl<'a> Init<'a> {
             Ok((clone::signal_descriptor(libc::SIGCHLD)?, clone::pages(STACK + 2 * MAX_BODY)?))
         };
         let (child_changed, memory) = detach().at(Stage::Process)?;
+        let (stack, room) = memory.split_at_mut(STACK);
         let resolver = walls::begin(ground)?;
         let (walls, ruleset) = receive_walls(control, supervisor).at(Stage::Process)?;
         let (held, terminal) = walls::raise(ground, &walls, ruleset.as_ref(), resolver)?;
@@ -96,20 +113,24 @@ impl<'a> Init<'a> {
             supervisor,
             child_changed,
             terminal,
-            memory,
+            stack,
+            room,
             running: [const { None }; MAX_COMMANDS],
             orphans: (0, 0),
         })
     }
 
     fn serve(&mut self) -> Result<()> {
-        if self.walls.is_for_one_command {
-            self.spawn(None)?;
-        } else {
-            // Just before exec a child takes signals, and in a session there are others to send them.
-            clone::forget_signal_handlers();
-        }
+        let is_session = !self.walls.is_for_one_command;
+        // Just before exec a child takes signals, and in a session there are others to send them.
+        is_session.then(clone::forget_signal_handlers);
+        // A process that stands by has init's memory, which would count towards a session's limit.
+        let keeps_standing_by = is_session && !self.walls.measures_memory;
+        let mut should_stand_by = keeps_standing_by || !is_session;
         loop {
+            if std::mem::take(&mut should_stand_by) {
+                self.stand_by()?;
+            }
             let mut fds = [self.supervisor, self.child_changed.as_fd(), self.control]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
@@ -122,19 +143,41 @@ impl<'a> Init<'a> {
                     &self.child_changed,
                     &mut [0; size_of::<libc::signalfd_siginfo>()],
                 )?;
-                self.reap();
+                let is_alone = self.reap();
+                should_stand_by = is_alone && keeps_standing_by;
             }
-            if has_order {
-                let (order, fds) = wire::receive(self.control)?;
-                self.obey(order, fds)?;
+            if has_order && !should_stand_by {
+                let order = next_order(self.control, self.supervisor, self.room)?;
+                self.obey(order)?;
             }
         }
     }
 
-    fn obey(&mut self, order: Order, fds: Descriptors) -> Result<()> {
+    /// Makes the next command's process now, so that the command does not pay for a fork. That
+    /// process takes the next order, and init does nothing meanwhile, so nothing else may be running.
+    fn stand_by(&mut self) -> Result<()> {
+        let (mut taken, mut event) = (None, Event::Started);
+        let forked = clone::vfork(self.stack, || {
+            // If it is killed now, it may have read half of an order.
+            taken = Some(Err(Errno::CHILD));
+            // The page is faulted in now, and not once a caller is waiting.
+            self.room[0] = 0;
+            let order = next_order(self.control, self.supervisor, self.room);
+            if let Ok((Order::Spawn(spawn), fds)) = taken.insert(order) {
+                event = command::exec(&self.walls, spawn, self.room, fds, self.terminal.as_ref());
+            }
+        });
+        match taken.transpose()? {
+            Some((Order::Spawn(spawn), fds)) => self.note_start(&spawn, fds, forked, event),
+            Some(order) => self.obey(order),
+            None => Ok(()),
+        }
+    }
+
+    fn obey(&mut self, (order, fds): (Order, Descriptors)) -> Result<()> {
         let find = |id| self.running.iter().flatten().find(|it| it.id == id);
         match order {
-            Order::Spawn(spawn) => return self.spawn(Some((spawn, fds))),
+            Order::Spawn(spawn) => return self.spawn(&spawn, fds),
             Order::Signal { id, signal, reach } => {
                 find(id).into_iter().for_each(|it| self.signal(it, signal, reach))
             }
@@ -178,57 +221,39 @@ impl<'a> Init<'a> {
         }
     }
 
-    /// With no `order`, the new process waits for its own, so that a warm run does not pay for a fork.
-    fn spawn(&mut self, order: Option<(Spawn, Descriptors)>) -> Result<()> {
-        let (control, supervisor) = (self.control, self.supervisor);
-        let (stack, room) = self.memory.split_at_mut(STACK);
-        let complete = |order: Option<_>, room: &mut [u8]| {
-            let (spawn, fds): (Spawn, Descriptors) = match order {
-                Some(order) => order,
-                None => {
-                    // The page is faulted in now, and not once the caller is waiting.
-                    room[0] = 0;
-                    let (Order::Spawn(spawn), fds) = next_message(control, supervisor)? else {
-                        return Err(Errno::PROTO);
-                    };
-                    (spawn, fds)
-                }
-            };
-            wire::receive_body(control, room.get_mut(..spawn.body_length).ok_or(Errno::TOOBIG)?)?;
-            Ok((spawn, fds))
-        };
-        let mut order = order.map(|order| complete(Some(order), room));
-        let (terminal, mut event) = (self.terminal.as_ref().map(AsFd::as_fd), Event::Started);
-        let start = || {
-            if let Ok((spawn, [_, streams @ .., _])) =
-                order.get_or_insert_with(|| complete(None, room))
-            {
-                let (body, table) = room.split_at_mut(spawn.body_length);
-                event = command::exec(&self.walls, spawn, body, table, streams, terminal);
-            }
-        };
-        let slot = self.running.iter_mut().find(|slot| slot.is_none());
-        let started =
-            slot.ok_or(Errno::AGAIN).and_then(|slot| Ok((clone::vfork(stack, start)?, slot)));
-        let (spawn, [events, ..]) = match (order, &started) {
-            (Some(order), _) => order?,
-            (None, Err(_)) => complete(None, room)?,
-            // It was killed as it waited.
-            (None, Ok(_)) => return Err(Errno::CHILD),
-        };
+    fn spawn(&mut self, spawn: &Spawn, fds: Descriptors) -> Result<()> {
+        let (mut event, terminal) = (Event::Started, self.terminal.as_ref());
+        let start = || event = command::exec(&self.walls, spawn, self.room, &fds, terminal);
+        let has_place = self.running.iter().any(Option::is_none);
+        let forked = if has_place { clone::vfork(self.stack, start) } else { Err(Errno::AGAIN) };
+        self.note_start(spawn, fds, forked, event)
+    }
+
+    /// `event` is what the command's process, if there was one, left when it returned or called exec.
+    fn note_start(
+        &mut self,
+        spawn: &Spawn,
+        [events, ..]: Descriptors,
+        forked: Result<i32>,
+        event: Event,
+    ) -> Result<()> {
         let events = events.ok_or(Errno::PROTO)?;
-        if let Err(errno) = started {
-            event = Event::Failed { at_exec: false, errno: errno.raw_os_error() };
-        }
-        let _ = wire::send(&events, &event, &[], &[]);
-        if let (Ok((pid, slot)), Event::Started) = (started, event) {
+        let failed = |errno: Errno| Event::Failed { at_exec: false, errno: errno.raw_os_error() };
+        let _ = wire::send(&events, &forked.map_or_else(failed, |_| event), &[], &[]);
+        let slot = self.running.iter_mut().find(|slot| slot.is_none());
+        if let (Ok(pid), Event::Started, Some(slot)) = (forked, event, slot) {
             *slot = Some(Running { id: spawn.id, pid, events });
         }
         Ok(())
     }
 
-    fn reap(&mut self) {
-        while let Ok(Some(child)) = sys::wait(-1, libc::WNOHANG | libc::WUNTRACED | libc::__WALL) {
+    /// Returns whether init has no child left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let child = match sys::wait(-1, libc::WNOHANG | libc::WUNTRACED | libc::__WALL) {
+                Ok(Some(child)) => child,
+                last => return matches!(last, Err(Errno::CHILD)),
+            };
             let slot = self
                 .running
                 .iter_mut()
