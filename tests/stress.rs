@@ -184,7 +184,9 @@ fn each_set_up_call_fails_in_turn_and_no_wall_goes_missing() {
         for (call, nth) in faults.into_iter().take(if is_long() { usize::MAX } else { 25 }) {
             for error in if is_long() { &["EIO", "EPERM"][..] } else { &["EPERM"] } {
                 let fault = format!("-einject={call}:error={error}:when={nth}");
+                let began = Instant::now();
                 assert_confined_or_refused(&traced(&[&fault]), &fault);
+                assert!(began.elapsed().as_secs() < 60, "it hung until killed with {fault}");
             }
         }
     }

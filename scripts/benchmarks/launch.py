@@ -1,12 +1,11 @@
 """Cold launches of /bin/true under the default profile, in a git checkout."""
 
-import json
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
-from timing import bubblewrap, checkout, interleave, row, spawning
+from timing import bubblewraps, checkout, interleave, row, spawning
 
 TRUE = "/bin/true"
 # Each as its own documentation starts a confined command, with update checks off.
@@ -17,19 +16,6 @@ PEERS = {
     "firejail": ["firejail", "--quiet", "--net=none"],
     "sandbox-runtime": ["srt"],
 }
-
-
-def like_root(stockade: Path) -> list[str]:
-    """bubblewrap with the mounts that stockade's default profile makes."""
-    checked = subprocess.run([stockade, "check", "--json"], capture_output=True, check=True)
-    words = bubblewrap()
-    for rule in json.loads(checked.stdout)["rules"]:
-        path = rule["value"]
-        if rule["kind"] in ("read", "protect") and not path.startswith("/usr"):
-            words += ["--ro-bind", path, path]
-        elif rule["kind"] == "scratch" and path != "/tmp":
-            words += ["--tmpfs", path]
-    return words
 
 
 def megabytes(stockade: Path) -> float:
@@ -56,9 +42,8 @@ def main(stockade: Path) -> None:
             {
                 "bare": spawning([TRUE]),
                 "stockade, every wall": ours,
-                "bubblewrap, the same mounts": spawning([*like_root(stockade), TRUE]),
-                "bubblewrap, the smallest root": spawning([*bubblewrap(), TRUE]),
-            },
+            }
+            | {name: spawning([*words, TRUE]) for name, words in bubblewraps(stockade).items()},
             rounds=500,
         )
         for name, taken in times.items():

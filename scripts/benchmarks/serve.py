@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from timing import Task, bubblewrap, checkout, interleave, row, spawning
+from timing import Task, bubblewraps, checkout, interleave, row, spawning
 
 HERE = Path(__file__).resolve().parent
 CLIENTS = HERE.parent.parent / "clients"
@@ -28,6 +28,7 @@ CALLERS, BURSTS, BURST = 2 * (os.cpu_count() or 1), 5, 200
 SOAK_CALLERS, SOAK_RUNS = 64, 10_000
 
 Times = dict[str, float]
+Peers = dict[str, list[str]]
 
 
 class Raw:
@@ -77,21 +78,23 @@ def burst(task: Task) -> Task:
     return lambda: in_threads(lambda _: task(), BURST, CALLERS)
 
 
-def measure(fresh: Task, in_session: Task, many: Task, spawner: Callable[..., Task]) -> Times:
-    bare, bwrap = spawner(TRUE), spawner([*bubblewrap(), *TRUE])
-    single = {"fresh": fresh, "session": in_session, "bare": bare, "bwrap": bwrap}
-    bursts = {"burst": many, "bwrap burst": burst(bwrap)}
+def measure(
+    fresh: Task, in_session: Task, many: Task, spawner: Callable[..., Task], peers: Peers
+) -> Times:
+    theirs = {name: spawner([*words, *TRUE]) for name, words in peers.items()}
+    single = {"fresh": fresh, "session": in_session, "bare": spawner(TRUE), **theirs}
+    bursts = {"fresh burst": many} | {f"{name} burst": burst(it) for name, it in theirs.items()}
     return interleave(single, ROUNDS, PAUSE) | interleave(bursts, BURSTS, PAUSE)
 
 
-def of_server(stockade: Path) -> Times:
+def of_server(stockade: Path, peers: Peers) -> Times:
     with raw_server(stockade) as raw:
         raw.send("session.open", "{}")
         session = json.loads(raw.output.readline())["result"]
-        return measure(raw.runs(), raw.runs(**session), raw.runs(BURST, CALLERS), spawning)
+        return measure(raw.runs(), raw.runs(**session), raw.runs(BURST, CALLERS), spawning, peers)
 
 
-def of_python(package: Any) -> Times:
+def of_python(package: Any, peers: Peers) -> Times:
     def spawner(argv: list[str]) -> Task:
         return lambda: subprocess.run(argv, capture_output=True, check=True)
 
@@ -99,30 +102,46 @@ def of_python(package: Any) -> Times:
         package.run(TRUE, check=True)
 
     with package.session() as session:
-        return measure(fresh, lambda: session.run(TRUE, check=True), burst(fresh), spawner)
+        return measure(fresh, lambda: session.run(TRUE, check=True), burst(fresh), spawner, peers)
 
 
-def of_node() -> Times:
+def of_node(peers: Peers) -> Times:
     with tempfile.TemporaryDirectory() as directory:
         package = Path(directory, "package")
         shutil.copytree(CLIENTS / "node", package, ignore=shutil.ignore_patterns("node_modules"))
         for words in ["ci", "--ignore-scripts", "--prefer-offline"], ["run", "build"]:
             subprocess.run(["npm", "--silent", *words], cwd=package, check=True)
-        settings = [bubblewrap(), ROUNDS, PAUSE * 1000, CALLERS, BURSTS, BURST]
+        settings = [peers, ROUNDS, PAUSE * 1000, CALLERS, BURSTS, BURST]
         argv = ["node", f"{HERE}/serve_node.mjs", f"{package}/dist/index.js", json.dumps(settings)]
         return dict(json.loads(subprocess.check_output(argv)))
 
 
-def show(name: str, times: Times) -> None:
+def show(name: str, times: Times, peers: Peers) -> None:
     def ratio(what: str, ours: str, theirs: str, goal: str) -> None:
         label = f"{name}: {what} ({times[ours]:.2f} / {times[theirs]:.2f} ms)"
         row(label, f"{times[ours] / times[theirs]:.2f}x", goal)
 
-    ratio("warm run / bubblewrap", "fresh", "bwrap", "0.2x or less")
     ratio("in a session / bare spawn", "session", "bare", "1.2x or less")
-    ours, theirs = (BURST * 1000 / times[it] for it in ("burst", "bwrap burst"))
-    label = f"{name}: runs a second / bubblewrap's ({ours:.0f} / {theirs:.0f})"
-    row(label, f"{ours / theirs:.2f}x", "1.5x or more")
+    for peer in peers:
+        ratio(f"warm run / {peer}", "fresh", peer, "0.2x or less")
+        ours, theirs = (BURST * 1000 / times[f"{it} burst"] for it in ("fresh", peer))
+        label = f"{name}: runs a second / {peer} ({ours:.0f} / {theirs:.0f})"
+        row(label, f"{ours / theirs:.2f}x", "1.5x or more")
+
+
+def busy_workspace(stockade: Path) -> None:
+    """Warm runs that each follow a change to the workspace, against ones in a still workspace."""
+    with raw_server(stockade) as busy, checkout(), raw_server(stockade) as still:
+        names, run = itertools.count(), still.runs()
+        busy_run, workspace = busy.runs(), Path(f"/proc/{busy.pid}/cwd")
+
+        def after_write(task: Task, directory: Path) -> Task:
+            return lambda: ((directory / str(next(names))).touch(), task())
+
+        Path("below").mkdir()
+        tasks = {"busy": after_write(busy_run, workspace), "still": after_write(run, Path("below"))}
+        times = interleave(tasks, ROUNDS, PAUSE)
+    row("warm run after a write to the workspace / none", f"{times['busy'] / times['still']:.2f}x")
 
 
 def megabytes(pid: int, field: str) -> float:
@@ -176,8 +195,10 @@ def main(stockade: Path) -> None:
     sys.path.insert(0, str(CLIENTS / "python"))
     package = importlib.import_module("stockade")
     with checkout():
-        show("server", of_server(stockade))
-        show("Python", of_python(package))
-        show("Node", of_node())
+        peers = bubblewraps(stockade)
+        show("server", of_server(stockade, peers), peers)
+        show("Python", of_python(package, peers), peers)
+        show("Node", of_node(peers), peers)
+        busy_workspace(stockade)
         idle(stockade)
         soak(package)

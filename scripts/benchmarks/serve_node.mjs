@@ -5,7 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 
 const { run, session } = await import(process.argv[2]);
-const [bubblewrap, rounds, pause, callers, bursts, burstSize] = JSON.parse(process.argv[3]);
+const [peers, rounds, pause, callers, bursts, burstSize] = JSON.parse(process.argv[3]);
 const TRUE = ["/bin/true"];
 
 async function interleave(tasks, rounds) {
@@ -33,9 +33,10 @@ const burst = (task) => () => {
 const spawning = (argv) => () => promisify(execFile)(argv[0], argv.slice(1));
 const opened = await session();
 const fresh = () => run(TRUE, { check: true });
-const bwrap = spawning([...bubblewrap, ...TRUE]);
-const single = { fresh, session: () => opened.run(TRUE, { check: true }), bare: spawning(TRUE), bwrap };
+const theirs = Object.fromEntries(Object.entries(peers).map(([name, words]) => [name, spawning([...words, ...TRUE])]));
+const single = { fresh, session: () => opened.run(TRUE, { check: true }), bare: spawning(TRUE), ...theirs };
 const times = await interleave(single, rounds);
-times.push(...(await interleave({ burst: burst(fresh), "bwrap burst": burst(bwrap) }, bursts)));
+const many = Object.entries({ fresh, ...theirs }).map(([name, task]) => [`${name} burst`, burst(task)]);
+times.push(...(await interleave(Object.fromEntries(many), bursts)));
 console.log(JSON.stringify(times));
 await opened.close();

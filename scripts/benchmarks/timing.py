@@ -1,6 +1,7 @@
 """What the benchmarks share: interleaved timing, a git checkout to work in, and bubblewrap."""
 
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -52,7 +53,7 @@ def checkout() -> Iterator[Path]:
         yield Path.cwd()
 
 
-def bubblewrap() -> list[str]:
+def smallest_root() -> list[str]:
     """bubblewrap with every namespace and the smallest root that runs programs."""
     words = ["bwrap", "--unshare-all", "--die-with-parent", "--ro-bind", "/usr", "/usr"]
     for path in map(Path, ["/bin", "/lib", "/lib64"]):
@@ -64,5 +65,23 @@ def bubblewrap() -> list[str]:
     return [*words, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--bind", cwd, cwd]
 
 
+def like_root(stockade: Path) -> list[str]:
+    """bubblewrap with the mounts that stockade's default profile makes."""
+    checked = subprocess.run([stockade, "check", "--json"], capture_output=True, check=True)
+    words = smallest_root()
+    for rule in json.loads(checked.stdout)["rules"]:
+        path = rule["value"]
+        if rule["kind"] in ("read", "protect") and not path.startswith("/usr"):
+            words += ["--ro-bind", path, path]
+        elif rule["kind"] == "scratch" and path != "/tmp":
+            words += ["--tmpfs", path]
+    return words
+
+
+def bubblewraps(stockade: Path) -> dict[str, list[str]]:
+    """The two ways of running bubblewrap that every figure is set against."""
+    return {"bubblewrap, like root": like_root(stockade), "bubblewrap, least root": smallest_root()}
+
+
 def row(name: str, figure: str, goal: str = "") -> None:
-    print(f"  {name:58} {figure:>12}  {f'(goal: {goal})' if goal else ''}".rstrip(), flush=True)
+    print(f"  {name:72} {figure:>12}  {f'(goal: {goal})' if goal else ''}".rstrip(), flush=True)

@@ -7,6 +7,7 @@ use crate::profile::Origin;
 use crate::text::nearest;
 use ::syscalls::{aarch64, x86_64};
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Arch {
@@ -116,7 +117,10 @@ impl Filter {
         let numbers =
             |names: &'static str| names.split(' ').filter_map(move |name| arch.number(name));
         let mut filter = Self::uniform(arch, if allow_list { UNLISTED } else { Action::Allow });
-        for number in ALLOWED.iter().flat_map(|(_, names)| numbers(names)) {
+        // Looking the names up is a quarter of the time to plan a sandbox.
+        static LISTED: [OnceLock<Vec<u32>>; 2] = [const { OnceLock::new() }; 2];
+        let listed = || ALLOWED.iter().flat_map(|(_, names)| numbers(names)).collect();
+        for &number in LISTED[arch as usize].get_or_init(listed) {
             filter.base[number as usize] = Action::Allow;
         }
         let mut added = Vec::new();

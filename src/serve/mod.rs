@@ -95,6 +95,7 @@ pub fn serve(mut options: Options) -> Result<()> {
         base.keep_from_commands(path);
         ceiling.keep_from_commands(path);
     }
+    crate::sys::keep_one_heap();
     crate::sys::make_room_for_descriptors();
     if options.warm > 0 {
         let pool =

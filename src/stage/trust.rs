@@ -6,8 +6,7 @@ use super::layers::protected_in;
 use super::manifest::{State, StoredPath};
 use crate::error::Result;
 use crate::policy::git::GitWrite;
-use crate::policy::{Policy, git_index};
-use crate::sandbox::Sandbox;
+use crate::policy::{Caller, Policy, Request, git_index};
 use crate::text::quoted;
 use std::path::{Path, PathBuf};
 
@@ -77,7 +76,10 @@ impl Stage {
     pub(super) fn protect_workspace(&mut self) {
         for workspace in self.workspaces() {
             // There is none for a directory that cannot be a workspace, such as /tmp.
-            let policy = Sandbox::new().current_dir(&workspace).resolve().ok();
+            let request = Request { cwd: Some(workspace.clone()), ..Request::default() };
+            let policy = Caller::current(crate::sys::physical_memory(), None)
+                .and_then(|caller| Policy::resolve(&request, &caller.into()))
+                .ok();
             let dot_git = Some(workspace.join(".git")).filter(|it| it.symlink_metadata().is_ok());
             let mut paths = Vec::from_iter(dot_git.map(StoredPath));
             paths.extend(policy.iter().flat_map(|policy| protected_in(&workspace, policy)));

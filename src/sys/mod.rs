@@ -17,6 +17,7 @@ pub mod sockets;
 pub mod wire;
 
 use rustix::io::{Errno, Result};
+use std::sync::LazyLock;
 
 /// Turns libc's "-1, and see errno" into a result.
 fn check<T: Into<i64> + Copy>(returned: T) -> Result<T> {
@@ -29,8 +30,9 @@ fn check<T: Into<i64> + Copy>(returned: T) -> Result<T> {
 /// The host's memory, in bytes.
 pub fn physical_memory() -> u64 {
     // SAFETY: sysconf takes no pointers.
-    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
-    pages.max(0) as u64 * rustix::param::page_size() as u64
+    static PAGES: LazyLock<libc::c_long> =
+        LazyLock::new(|| unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) });
+    (*PAGES).max(0) as u64 * rustix::param::page_size() as u64
 }
 
 /// A close-on-exec copy of the inherited descriptor `number`.
@@ -131,6 +133,14 @@ pub fn wait(pid: i32, options: i32) -> Result<Option<Waited>> {
     let cpu_us = micros(usage.ru_utime) + micros(usage.ru_stime);
     let max_rss_kb = usage.ru_maxrss as u64 / if cfg!(target_os = "macos") { 1024 } else { 1 };
     Ok((pid != 0).then_some(Waited { pid, status, cpu_us, max_rss_kb }))
+}
+
+/// Has all threads allocate from one heap. Otherwise each of a burst's threads gets its own, which
+/// keeps what it has used for good.
+pub fn keep_one_heap() {
+    // SAFETY: mallopt takes no pointers.
+    #[cfg(target_env = "gnu")]
+    let _ = unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
 /// Gives the system the memory that the allocator has kept since it was freed.
