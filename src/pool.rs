@@ -16,12 +16,15 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
 
 /// A few sandboxes that are built ahead, for [`Sandbox::pool`](crate::Sandbox::pool). Clones share them.
 #[derive(Clone)]
 pub struct Pool {
     shelf: Arc<Mutex<Shelf>>,
-    orders: SyncSender<Order>,
+    /// `None` is the last.
+    orders: SyncSender<Option<Order>>,
+    builder: Arc<Mutex<Option<JoinHandle<()>>>>,
     pub(crate) head_start: Arc<HeadStart>,
 }
 
@@ -70,8 +73,9 @@ impl Shelf {
 impl Pool {
     /// Keeps up to `size` sandboxes waiting, for the policies most recently used.
     ///
-    /// They are forked from a copy of this process as it is now, and have its umask, resource
-    /// limits and groups. Make the pool early, while the process is small.
+    /// Sandboxes that use the pool, waiting or not, may be forked from a copy of this thread as it is
+    /// now. So make the pool while the process is small, but after it has settled its groups, umask,
+    /// limits, cgroup, namespaces and any confinement of its own.
     pub fn new(size: usize) -> std::io::Result<Self> {
         let head_start = Arc::new(HeadStart::for_many());
         let mounts = File::open("/proc/self/mountinfo").ok();
@@ -81,28 +85,21 @@ impl Pool {
             mounts,
             generation: 0,
         }));
-        let ((orders, received), theirs) = (sync_channel::<Order>(size), shelf.clone());
-        let builders = head_start.clone();
-        std::thread::Builder::new().spawn(move || {
-            for Order { policy, setup, spent } in received {
-                drop(spent);
-                let (generation, anchors) = (lock(&theirs).check_mounts(), anchors(&policy));
-                let Ok(built) = Enclosure::build(&policy, &setup, None, &builders) else {
-                    continue;
-                };
-                // Without mounts, the rules are on whatever files there were at this moment.
-                if built.0.isolation() != Isolation::Namespaces {
-                    return;
-                }
-                let mut shelf = lock(&theirs);
-                if shelf.check_mounts() == generation {
-                    shelf.waiting.push_back(Waiting { policy, setup, anchors, built });
-                }
-                let oldest = (shelf.waiting.len() > size).then(|| shelf.waiting.pop_front());
-                drop((shelf, oldest));
-            }
+        let ((orders, received), theirs) =
+            (sync_channel(size), (shelf.clone(), head_start.clone()));
+        let builder = std::thread::Builder::new().spawn(move || {
+            let (shelf, head_start) = theirs;
+            build_ahead(received.into_iter().map_while(|order| order), &shelf, &head_start, size);
+            lock(&shelf).waiting.clear();
+            head_start.close();
         })?;
-        Ok(Self { shelf, orders, head_start })
+        Ok(Self { shelf, orders, builder: Mutex::new(Some(builder)).into(), head_start })
+    }
+
+    /// Ends the processes that the pool keeps and waits for them, so that none is left an orphan.
+    pub(crate) fn close(&self) {
+        let _ = self.orders.send(None);
+        lock(&self.builder).take().into_iter().for_each(|builder| _ = builder.join());
     }
 
     /// Whether a sandbox with this policy and set-up can be built before its command is known.
@@ -159,7 +156,30 @@ impl Pool {
         setup: Arc<Setup>,
         spent: Option<Arc<Enclosure>>,
     ) {
-        let _ = self.orders.try_send(Order { policy, setup, spent });
+        let _ = self.orders.try_send(Some(Order { policy, setup, spent }));
+    }
+}
+
+fn build_ahead(
+    orders: impl Iterator<Item = Order>,
+    shelf: &Mutex<Shelf>,
+    head_start: &HeadStart,
+    size: usize,
+) {
+    for Order { policy, setup, spent } in orders {
+        drop(spent);
+        let (generation, anchors) = (lock(shelf).check_mounts(), anchors(&policy));
+        let Ok(built) = Enclosure::build(&policy, &setup, None, head_start) else { continue };
+        // Without mounts, the rules are on whatever files there were at this moment.
+        if built.0.isolation() != Isolation::Namespaces {
+            return;
+        }
+        let mut shelf = lock(shelf);
+        if shelf.check_mounts() == generation {
+            shelf.waiting.push_back(Waiting { policy, setup, anchors, built });
+        }
+        let oldest = (shelf.waiting.len() > size).then(|| shelf.waiting.pop_front());
+        drop((shelf, oldest));
     }
 }
 

@@ -309,6 +309,8 @@ fn everything_ends_with_the_client_or_the_server() {
         } else {
             drop(client);
             assert!(server.0.wait().unwrap().success());
+            // Not even a zombie, which a container with no init would keep.
+            assert!(all.iter().all(|&pid| name(pid) != "stockade-forker"));
         }
         all_end(&all);
         eventually("scratch to go", || fs::read_dir(world.root.join("tmp")).unwrap().count() == 0);

@@ -249,6 +249,18 @@ fn closed_standard_streams_read_and_write_as_null() {
 }
 
 #[test]
+fn a_report_descriptor_that_was_not_given_is_refused_before_the_run() {
+    let world = World::new();
+    for number in 3..10 {
+        let script = format!(r#""$0" run --report-fd {number} echo ran {number}>&-"#);
+        let ran = with_stockade(&world, &script);
+        ran.refused(125, "Bad file descriptor");
+        assert_eq!(ran.stdout, "");
+    }
+    assert!(with_stockade(&world, r#""$0" run --report-fd 3 true 3>&1"#).ok().contains("exited"));
+}
+
+#[test]
 fn a_deleted_working_directory_is_named() {
     let world = World::on(Host::Native);
     let run = |flags: &str| {

@@ -32,6 +32,12 @@ fn has_left_nothing(world: &World) -> bool {
     processes_of(world) == 0 && world.root.join("tmp").read_dir().unwrap().next().is_none()
 }
 
+#[test]
+fn the_command_may_use_every_processor_that_its_caller_may() {
+    let (world, script) = (World::new(), "grep Cpus_allowed_list /proc/self/status");
+    assert_eq!(world.run(&[], &["sh", "-c", script]).ok(), world.set_up(script));
+}
+
 fn sandbox(world: &World) -> Sandbox {
     let mut sandbox = Sandbox::new();
     sandbox

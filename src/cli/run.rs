@@ -81,7 +81,7 @@ impl Run {
         let destination = match (&self.report, self.report_fd) {
             (Some(path), _) => Some(create_record(path)?),
             (_, Some(fd)) => {
-                let copy = crate::sys::duplicate_inherited(fd).map_err(std::io::Error::from);
+                let copy = crate::sys::duplicate_given(fd).map_err(std::io::Error::from);
                 Some(copy.or_refuse(ErrorKind::Usage, format_args!("--report-fd {fd}"))?.into())
             }
             _ => None,

@@ -7,21 +7,24 @@ use super::protocol::{At, Failure, Stage};
 use crate::sync::lock;
 use crate::sys::{clone, wire};
 use rustix::io::{Errno, Result};
-use rustix::process::{self, Signal};
+use rustix::process;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 
 pub struct Forker {
     process: clone::Process,
     orders: Mutex<UnixStream>,
+    reaped: Once,
 }
 
 impl Forker {
     pub fn start(ground: &Ground) -> std::result::Result<Self, Failure> {
         let ((orders, theirs), supervisor) = (socket_pair()?, own_pidfd()?);
         let main = || _ = serve(ground, theirs.as_fd(), supervisor.as_fd());
-        Ok(Self { process: clone::fork(0, None, main).at(Stage::Process)?, orders: orders.into() })
+        let process = clone::fork(0, None, main).at(Stage::Process)?;
+        Ok(Self { process, orders: orders.into(), reaped: Once::new() })
     }
 
     /// A new init, which is a child of this process, and its control socket.
@@ -39,12 +42,20 @@ impl Forker {
         };
         Some((clone::Process { pid, pidfd }, control))
     }
+
+    /// Ends it, and waits until it is gone.
+    pub fn close(&self) {
+        self.reaped.call_once(|| {
+            // Not by a signal, which a caller that has since dropped privileges could not send.
+            let _ = lock(&self.orders).shutdown(Shutdown::Both);
+            let _ = self.process.wait();
+        });
+    }
 }
 
 impl Drop for Forker {
     fn drop(&mut self) {
-        let _ = process::pidfd_send_signal(&self.process.pidfd, Signal::KILL);
-        let _ = self.process.wait();
+        self.close();
     }
 }
 

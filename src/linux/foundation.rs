@@ -26,6 +26,8 @@ pub struct Ground {
     pub has_own_network: bool,
     /// The lines of `uid_map` and `gid_map`.
     pub identity: [String; 2],
+    /// The real user and group, so that a head start is not used once they have changed.
+    pub real_ids: [u32; 2],
     /// The host directory that stands in for scratch paths without namespaces.
     pub scratch: Option<CString>,
     pub cgroup: Option<Cgroup>,
@@ -39,6 +41,7 @@ impl Ground {
             has_namespaces: true,
             has_own_network: true,
             identity: ids.map(|id| format!("{id} {id} 1")),
+            real_ids: [process::getuid().as_raw(), process::getgid().as_raw()],
             scratch: None,
             cgroup: None,
         }
@@ -135,6 +138,13 @@ impl HeadStart {
     pub fn for_many() -> Self {
         let ground = Ground::usual();
         Self(Forker::start(&ground).ok().map(|forker| (ground, Way::Forker(forker))))
+    }
+
+    /// Ends the process that [`HeadStart::for_many`] keeps.
+    pub fn close(&self) {
+        if let Some((_, Way::Forker(forker))) = &self.0 {
+            forker.close();
+        }
     }
 
     pub(super) fn foundation(&self, ground: &Ground) -> Result<Foundation, Failure> {

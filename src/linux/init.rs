@@ -122,8 +122,8 @@ impl<'a> Init<'a> {
 
     fn serve(&mut self) -> Result<()> {
         let is_session = !self.walls.is_for_one_command;
-        // Just before exec a child takes signals, and in a session there are others to send them.
-        is_session.then(clone::forget_signal_handlers);
+        // Just before exec a child takes signals, which a terminal or a session's others can send.
+        (is_session || self.walls.has_terminal).then(clone::forget_signal_handlers);
         // A process that stands by has init's memory, which would count towards a session's limit.
         let keeps_standing_by = is_session && !self.walls.measures_memory;
         let mut should_stand_by = keeps_standing_by || !is_session;

@@ -72,6 +72,8 @@ impl HeadStart {
     pub fn for_many() -> Self {
         Self {}
     }
+
+    pub fn close(&self) {}
 }
 
 /// A forked process, which finishes its work when `control` is closed.

@@ -3,7 +3,7 @@
 use super::files::{Access, Files, Rule};
 use super::globs::{Globber, could_be_opened_up};
 use super::paths::{Kind, Resolved, Resolver, is_glob, is_within};
-use super::witness::reading;
+use super::witness::{give_up, reading};
 use super::{Caller, PathMap};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::profile::{Layer, Origin};
@@ -331,6 +331,7 @@ fn reserve(files: &mut Files, mut wanted: Wanted) {
     if files.access(&path).is_some_and(is_open) {
         // One of stockade's own directories: if it is not made now, the run could make it.
         if wanted.at.node.is_none() && std::fs::create_dir_all(&path).is_ok() {
+            give_up();
             wanted.at.node = path.metadata().ok().as_ref().map(Into::into);
         }
         restrict(files, wanted);

@@ -34,8 +34,7 @@ struct Noted {
 }
 
 thread_local! {
-    /// With when it began: a profile is read some time before it is noted.
-    static GATHERING: RefCell<Option<(SystemTime, Evidence)>> = const { RefCell::new(None) };
+    static GATHERING: RefCell<Option<Evidence>> = const { RefCell::new(None) };
 }
 
 /// Absent if there is nothing at `path`, or it changed too lately for the next change to show.
@@ -55,10 +54,6 @@ pub fn is_settled(ctime: i64, moment: SystemTime) -> bool {
 }
 
 impl Noted {
-    fn new(path: &Path, began: SystemTime) -> Self {
-        Self { state: settled_state(path, began).into(), ..Self::default() }
-    }
-
     fn still_holds(&self, path: &Path, now: SystemTime) -> bool {
         let state = settled_state(path, now);
         if state.is_some() && state == *lock(&self.state) {
@@ -77,21 +72,17 @@ impl Noted {
 
 /// What is at `path`, whose directory is real.
 pub(super) fn look_up(path: &Path) -> io::Result<Entry> {
+    let entry = Entry::at(path);
     GATHERING.with_borrow_mut(|gathering| {
-        let (Some((began, Evidence(noted))), Some(dir)) =
-            (gathering.as_mut(), parents(path).nth(1))
-        else {
-            return Entry::at(path);
-        };
-        let noted = noted.entry(dir.into()).or_insert_with(|| Noted::new(dir, *began));
-        let entry = Entry::at(path);
-        let found = entry.as_ref().ok().cloned();
-        // It has changed in the middle of resolving.
-        if noted.names.insert(path.into(), found.clone()).is_some_and(|before| before != found) {
-            *gathering = None;
+        if let Some((Evidence(noted), dir)) = gathering.as_mut().zip(parents(path).nth(1)) {
+            noted
+                .entry(dir.into())
+                .or_default()
+                .names
+                .insert(path.into(), entry.as_ref().ok().cloned());
         }
-        entry
-    })
+    });
+    entry
 }
 
 /// Notes what the absolute `path` leads to, and the way there. Returns `path`.
@@ -101,11 +92,8 @@ pub fn reading(path: &Path) -> &Path {
         && at.node.is_some()
     {
         GATHERING.with_borrow_mut(|gathering| {
-            let Some((began, Evidence(noted))) = gathering else { return };
-            noted
-                .entry(at.path.clone().into())
-                .or_insert_with(|| Noted::new(&at.path, *began))
-                .was_read = true;
+            let Some(Evidence(noted)) = gathering else { return };
+            noted.entry(at.path.into()).or_default().was_read = true;
         });
     }
     path
@@ -119,8 +107,16 @@ pub fn give_up() {
 impl Evidence {
     /// Runs `resolve`, and gives what it rested on, unless that cannot be relied on.
     pub fn gather<T>(resolve: impl FnOnce() -> T) -> (T, Option<Self>) {
-        GATHERING.set(Some((SystemTime::now(), Self::default())));
-        (resolve(), GATHERING.take().map(|(_, evidence)| evidence))
+        let began = SystemTime::now();
+        GATHERING.set(Some(Self::default()));
+        let resolved = resolve();
+        // A file is not noted at the very moment that it is read, so all must have stood still.
+        let stood_still = |(path, noted): (&OsString, &Noted)| {
+            let state = settled_state(path.as_ref(), began);
+            *lock(&noted.state) = state;
+            state.is_some()
+        };
+        (resolved, GATHERING.take().filter(|evidence| evidence.0.iter().all(stood_still)))
     }
 
     pub fn still_holds(&self) -> bool {
@@ -133,6 +129,32 @@ impl Evidence {
 mod tests {
     use super::*;
     use crate::suite::World;
+
+    /// Other tests are at work in the directories above.
+    fn in_a_quiet_moment<T>(resolve: impl Fn() -> T) -> (T, Evidence) {
+        let attempt = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(25));
+            let (resolved, evidence) = Evidence::gather(&resolve);
+            Some((resolved, evidence?))
+        };
+        (0..2000).find_map(attempt).expect("a quiet moment")
+    }
+
+    #[test]
+    fn a_profile_that_is_switched_after_it_was_read_leaves_no_evidence() {
+        let world = World::new().unwrap();
+        let [wide, narrow] = ["~/wide.toml", "~/narrow.toml"].map(|it| world.add(it, "").unwrap());
+        let link = world.home.join("now.toml");
+        std::os::unix::fs::symlink(wide, &link).unwrap();
+        in_a_quiet_moment(|| _ = reading(&link));
+        let ((), evidence) = Evidence::gather(|| {
+            std::fs::remove_file(&link).unwrap();
+            std::os::unix::fs::symlink(narrow, &link).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(25));
+            reading(&link);
+        });
+        assert!(evidence.is_none());
+    }
 
     #[test]
     fn whatever_changes_a_policy_breaks_its_evidence() {
@@ -168,9 +190,7 @@ mod tests {
                     .map(|policy| format!("{:?}{:?}", policy.files, policy.limits))
                     .unwrap()
             };
-            std::thread::sleep(std::time::Duration::from_millis(25));
-            let (before, evidence) = Evidence::gather(rules);
-            let evidence = evidence.unwrap();
+            let (before, evidence) = in_a_quiet_moment(rules);
             assert!(evidence.still_holds());
             let changed = world.run_bare(
                 &["sh", "-c", change],
@@ -187,7 +207,7 @@ mod tests {
     #[test]
     fn other_changes_to_the_workspace_leave_it_whole() {
         let world = World::new().unwrap();
-        let evidence = Evidence::gather(|| world.sandbox().resolve().unwrap()).1.unwrap();
+        let evidence = in_a_quiet_moment(|| world.sandbox().resolve().unwrap()).1;
         for name in ["output", "~/note"] {
             world.add(name, "").unwrap();
             std::thread::sleep(std::time::Duration::from_millis(25));

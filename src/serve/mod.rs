@@ -109,7 +109,8 @@ pub fn serve(mut options: Options) -> Result<()> {
         None => (|| {
             let [input, output] =
                 [0, 1].map(|number| crate::sys::duplicate_inherited(number).map(File::from));
-            Connection::serve(server, input?, output?);
+            Connection::serve(server.clone(), input?, output?);
+            server.base.pool.iter().for_each(Pool::close);
             Ok(())
         })(),
     };

@@ -156,7 +156,9 @@ impl Run {
             let Instance { enclosure, policy, .. } = &self.instance;
             self.report.limit = self.report.limit.or_else(|| enclosure.last_look(policy, left));
             // An init that has emptied its sandbox is waited for when the enclosure is dropped.
-            if last.is_none() || services.are_running() || !enclosure.ends_with_last_command() {
+            let has_emptied = last.is_some() && enclosure.ends_with_last_command();
+            // A published port must be free again by the time that the caller hears of the end.
+            if !has_emptied || services.are_running() || !policy.network.publish.is_empty() {
                 self.services.take().into_iter().for_each(|it| self.instance.close(it));
             }
         }

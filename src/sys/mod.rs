@@ -41,6 +41,16 @@ pub fn duplicate_inherited(number: i32) -> Result<std::os::fd::OwnedFd> {
     own(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) })
 }
 
+/// Like [`duplicate_inherited`], for a number that the user gave. It may be one that this process
+/// has opened itself, and those are all close-on-exec.
+pub fn duplicate_given(number: i32) -> Result<std::os::fd::OwnedFd> {
+    // SAFETY: F_GETFD takes no pointers, and fails cleanly if `number` is not open.
+    match check(unsafe { libc::fcntl(number, libc::F_GETFD) })? & libc::FD_CLOEXEC {
+        0 => duplicate_inherited(number),
+        _ => Err(Errno::BADF),
+    }
+}
+
 /// The usual soft limit of 1024 descriptors would hold only a few hundred connections or runs.
 pub fn make_room_for_descriptors() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
