@@ -8,7 +8,9 @@ use crate::plan::{Layer, Setup};
 use crate::platform::{Enclosure, HeadStart};
 use crate::policy::{Access, Caller, OWN_FILES, Policy, Request, Variables};
 use crate::pool::Pool;
-use crate::profile::{Count, Guarantee, HostRule, Limit, Origin, Profile, Reference, Size, Span};
+use crate::profile::{
+    self, Count, Guarantee, HostRule, Limit, Origin, Profile, Reference, Size, Span,
+};
 use crate::report::Denial;
 use crate::scrub::Scrubber;
 use crate::stage::Stage;
@@ -18,6 +20,9 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+
+/// What the topmost layer is called in denials.
+const BUILDER: &str = "builder";
 
 /// What commands may do. It starts as the `workspace` profile.
 ///
@@ -220,26 +225,39 @@ impl Sandbox {
     }
 
     pub(crate) fn resolve(&self) -> Result<Policy> {
-        let (request, caller) = self.question()?;
+        let (request, caller) = self.question(self.rules.clone())?;
         self.answer(&request, &caller)
     }
 
     /// Like [`Self::resolve`], but the pool may know that the last answer still holds.
     pub(crate) fn resolve_shared(&self) -> Result<Arc<Policy>> {
-        let (request, caller) = self.question()?;
-        match self.pool.as_ref().filter(|_| self.stage.is_none()) {
-            Some(pool) => pool
-                .policy((request, caller, self.most_output), |(request, caller, _)| {
-                    self.answer(request, caller)
-                }),
-            None => self.answer(&request, &caller).map(Arc::new),
+        let Some(pool) = self.pool.as_ref().filter(|_| self.stage.is_none()) else {
+            return self.resolve().map(Arc::new);
+        };
+        // These tend to differ from one command to the next, so they are no part of the question.
+        let (mut lasting, mut passing) = (self.rules.clone(), Profile::default());
+        passing.limits.timeout = lasting.limits.timeout.take();
+        if !lasting.env.set.contains_key("PATH") {
+            passing.env.set = std::mem::take(&mut lasting.env.set);
         }
+        let (request, caller) = self.question(lasting)?;
+        let known = pool.policy((request, caller, self.most_output), |(request, caller, _)| {
+            self.answer(request, caller)
+        });
+        if passing == Profile::default() {
+            return known;
+        }
+        let topped =
+            known.and_then(|known| known.topped_with(&profile::Layer::of(BUILDER, passing)));
+        let topped = topped.map(|policy| self.with_output_bounded(policy));
+        // What was refused may be something that the top layer replaces.
+        topped.or_else(|_| self.resolve()).map(Arc::new)
     }
 
-    fn question(&self) -> Result<(Request, Arc<Caller>)> {
+    fn question(&self, rules: Profile) -> Result<(Request, Arc<Caller>)> {
         let mut request = self.request.clone();
-        if self.rules != Profile::default() {
-            request.profiles.push(Reference::Value("builder", self.rules.clone().into()));
+        if rules != Profile::default() {
+            request.profiles.push(Reference::Value(BUILDER, rules.into()));
         }
         let current =
             || Caller::current(crate::sys::physical_memory(), self.variables.clone()).map(Arc::new);
@@ -251,6 +269,10 @@ impl Sandbox {
         if self.stage.is_some() || policy.discards_writes {
             policy.stage();
         }
+        Ok(self.with_output_bounded(policy))
+    }
+
+    fn with_output_bounded(&self, mut policy: Policy) -> Policy {
         if let Some(most) =
             self.most_output.filter(|&most| policy.limit(Limit::Output).is_none_or(|it| it > most))
         {
@@ -258,7 +280,7 @@ impl Sandbox {
                 .limits
                 .insert(Limit::Output, (most, Origin::implied("the most output that is held")));
         }
-        Ok(policy)
+        policy
     }
 
     /// The policy as it would be enforced now.
@@ -294,7 +316,7 @@ impl Sandbox {
     ) -> Scrubber {
         let (mut tables, request) = (vec![self.rules.env.clone()], &self.request);
         for reference in request.profiles.iter().chain(&request.ceiling) {
-            let layers = crate::profile::stack(std::slice::from_ref(reference)).unwrap_or_default();
+            let layers = profile::stack(std::slice::from_ref(reference)).unwrap_or_default();
             let own = layers.iter().filter(|it| !it.origin("env", 0, "").is_built_in());
             tables.extend(own.map(|layer| layer.profile.env.clone()));
         }

@@ -267,10 +267,13 @@ fn a_stream_keeps_characters_whole_and_stays_within_its_window() {
 #[test]
 fn output_that_is_held_is_bounded() {
     let world = World::new();
-    let (_server, mut client) = serve(&world, &[]);
-    let result = client.run("yes xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx", json!({}));
-    assert_eq!(result["report"]["limit"], "output");
-    assert_eq!(result["stdout"].as_str().unwrap().len(), 16 << 20);
+    let ceiling = world.file("../ceiling.toml", "without = ['limits']");
+    let (_server, mut client) = serve(&world, &["--ceiling", text(&ceiling)]);
+    for params in [json!({}), json!({"policy": {"without": ["limits"]}, "env": {"A": "b"}})] {
+        let result = client.run("yes xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx | head -c 20M", params);
+        assert_eq!(result["report"]["limit"], "output");
+        assert_eq!(result["stdout"].as_str().unwrap().len(), 16 << 20);
+    }
 }
 
 #[test]
@@ -474,6 +477,35 @@ fn a_warm_sandbox_is_used_once_and_for_its_own_policy() {
     says(&client.run("touch file", strict)["stderr"], "Read-only");
     for _ in 0..6 {
         client.ok("test ! -e /tmp/used && touch /tmp/used file", json!({}));
+    }
+}
+
+#[test]
+fn a_commands_own_variables_and_timeout_are_judged_alike_warm_or_cold() {
+    let world = World::new();
+    let ceiling = world.file("../ceiling.toml", "env.set.MODE = 'safe'\nlimits.timeout = '1m'");
+    let [(_server, mut warm), (_other, mut cold)] =
+        ["1", "0"].map(|count| serve(&world, &["--ceiling", text(&ceiling), "--warm", count]));
+    let lax =
+        json!({"env": {"set": {"MODE": "lax", "A": "policy's"}}, "limits": {"timeout": "1h"}});
+    let cases = [
+        (json!({"env": {"A": "one"}, "timeout": "5s"}), "one safe"),
+        (json!({"env": {"A": "two"}}), "two safe"),
+        (json!({}), " safe"),
+        (json!({"env": {"MODE": "lax"}}), "wider than the ceiling"),
+        (json!({"env": {"A=": ""}}), "name cannot be"),
+        (json!({"timeout": "2m"}), "wider than the ceiling"),
+        (json!({"policy": lax, "env": {"MODE": "safe"}, "timeout": "9s"}), "policy's safe"),
+        (json!({"policy": lax, "env": {"MODE": "safe"}}), "wider than the ceiling"),
+        (json!({"env": {"PATH": "/nowhere"}}), "not found in PATH"),
+    ];
+    for (params, expected) in cases.iter().chain(&cases) {
+        let [warm, cold] = [&mut warm, &mut cold].map(|client| {
+            let result = client.run("echo \"$A $MODE\"", params.clone());
+            json!([result["stdout"], result["report"]["error"], result["report"]["limits"]])
+        });
+        assert_eq!(warm, cold, "{params}");
+        assert!(warm.to_string().contains(expected), "{params}: {warm}");
     }
 }
 

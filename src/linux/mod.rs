@@ -199,10 +199,12 @@ impl Enclosure {
         let mut body = Vec::with_capacity(4096);
         let paths = [&program.path, &path, &job.cwd].map(|path| path.as_os_str());
         for string in paths.into_iter().chain(job.argv.iter().map(|it| &**it)) {
-            body.extend([string.as_bytes(), b"\0"].into_iter().flatten());
+            [string.as_bytes(), b"\0"].into_iter().for_each(|part| body.extend(part));
         }
         for (name, value) in job.environment(policy, self.scratch_directory(), proxy) {
-            body.extend([name.as_bytes(), b"=", value.as_bytes(), b"\0"].into_iter().flatten());
+            [name.as_bytes(), b"=", value.as_bytes(), b"\0"]
+                .into_iter()
+                .for_each(|it| body.extend(it));
         }
         if body.len() > MAX_BODY {
             return Err(policy.exec_failure(program, Errno::TOOBIG.into()));

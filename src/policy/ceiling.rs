@@ -114,7 +114,7 @@ impl Policy {
         Ok(())
     }
 
-    fn hold_environment(&mut self, ceiling: &Policy) -> Result<()> {
+    pub(super) fn hold_environment(&mut self, ceiling: &Policy) -> Result<()> {
         let passes =
             |name: &str| ceiling.env.patterns.iter().any(|(theirs, _)| theirs.matches(name));
         self.env.patterns.retain(|(_, origin)| !origin.is_built_in());
@@ -173,7 +173,7 @@ impl Policy {
         Ok(())
     }
 
-    fn hold_limits(&mut self, ceiling: &Policy) -> Result<()> {
+    pub(super) fn hold_limits(&mut self, ceiling: &Policy) -> Result<()> {
         for (&limit, theirs) in &ceiling.limits {
             match self.limits.get(&limit) {
                 Some(mine) if mine.0 <= theirs.0 => {}

@@ -28,42 +28,41 @@ impl Environment {
     pub(super) fn resolve(layers: &[Arc<Layer>], caller: &Caller) -> Result<Self> {
         let mut env = Self::default();
         env.set("HOME", caller.env.get(OsStr::new("HOME")).unwrap_or(&caller.home.clone().into()));
-        for layer in layers {
-            for (index, name) in layer.profile.env.pass.iter().enumerate() {
-                let origin = layer.origin("env.pass", index, name);
-                check_name(name, &origin)?;
-                let pattern = Pattern::new(name).or_refuse(ErrorKind::Profile, &origin)?;
-                let prefix = name.split(['*', '?', '[']).next().unwrap_or_default();
-                let candidates = caller.env.range(OsString::from(prefix)..);
-                for (name, value) in candidates
-                    .take_while(|(name, _)| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-                    .filter(|(name, _)| pattern.matches(&name.to_string_lossy()))
-                {
-                    let variable =
-                        Variable { value: value.clone(), origin: origin.clone(), is_passed: true };
-                    env.variables.insert(name.clone(), variable);
-                }
-                env.patterns.push((pattern, origin));
-            }
-            for (index, name) in layer.profile.env.scratch.iter().enumerate() {
-                check_name(name, &layer.origin("env.scratch", index, name))?;
-                env.scratch.push(name.clone());
-            }
-            for (index, (name, value)) in layer.profile.env.set.iter().enumerate() {
-                let origin = layer.origin("env.set", index, name);
-                check_name(name, &origin)?;
-                if value.contains('\0') {
-                    return Err(
-                        ErrorKind::Profile.because(format!("{origin}: the value has a NUL"))
-                    );
-                }
-                env.variables.insert(
-                    name.into(),
-                    Variable { value: value.into(), origin, is_passed: false },
-                );
-            }
-        }
+        layers.iter().try_for_each(|layer| env.add_layer(layer, caller))?;
         Ok(env)
+    }
+
+    pub(super) fn add_layer(&mut self, layer: &Layer, caller: &Caller) -> Result<()> {
+        for (index, name) in layer.profile.env.pass.iter().enumerate() {
+            let origin = layer.origin("env.pass", index, name);
+            check_name(name, &origin)?;
+            let pattern = Pattern::new(name).or_refuse(ErrorKind::Profile, &origin)?;
+            let prefix = name.split(['*', '?', '[']).next().unwrap_or_default();
+            let candidates = caller.env.range(OsString::from(prefix)..);
+            for (name, value) in candidates
+                .take_while(|(name, _)| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+                .filter(|(name, _)| pattern.matches(&name.to_string_lossy()))
+            {
+                let variable =
+                    Variable { value: value.clone(), origin: origin.clone(), is_passed: true };
+                self.variables.insert(name.clone(), variable);
+            }
+            self.patterns.push((pattern, origin));
+        }
+        for (index, name) in layer.profile.env.scratch.iter().enumerate() {
+            check_name(name, &layer.origin("env.scratch", index, name))?;
+            self.scratch.push(name.clone());
+        }
+        for (index, (name, value)) in layer.profile.env.set.iter().enumerate() {
+            let origin = layer.origin("env.set", index, name);
+            check_name(name, &origin)?;
+            if value.contains('\0') {
+                return Err(ErrorKind::Profile.because(format!("{origin}: the value has a NUL")));
+            }
+            self.variables
+                .insert(name.into(), Variable { value: value.into(), origin, is_passed: false });
+        }
+        Ok(())
     }
 
     fn set(&mut self, name: &str, value: impl Into<OsString>) {

@@ -181,6 +181,7 @@ pub struct Policy {
     /// Writes go to a layer, kept or discarded, and not to the host.
     pub(crate) is_staged: bool,
     has_mounts: bool,
+    ceiling: Option<Arc<Policy>>,
 }
 
 impl Policy {
@@ -197,6 +198,19 @@ impl Policy {
         let mut policy = Self::resolve_layers(&layers, request, caller)?;
         ceiling.iter().try_for_each(|ceiling| policy.hold_under(ceiling))?;
         policy.check_working_directory()?;
+        Ok(Self { ceiling: ceiling.map(Arc::new), ..policy })
+    }
+
+    /// This policy with one more layer, which sets only limits and variables other than `PATH`.
+    /// Those change nothing about files, so the host is not looked at again.
+    pub(crate) fn topped_with(&self, layer: &Layer) -> Result<Self> {
+        let mut policy = self.clone();
+        policy.env.add_layer(layer, &self.caller)?;
+        policy.add_settings(layer);
+        if let Some(ceiling) = &self.ceiling {
+            policy.hold_environment(ceiling)?;
+            policy.hold_limits(ceiling)?;
+        }
         Ok(policy)
     }
 
@@ -234,11 +248,9 @@ impl Policy {
             discards_writes: false,
             is_staged: false,
             has_mounts: true,
+            ceiling: None,
         };
         layers.iter().for_each(|layer| policy.add_settings(layer));
-        if policy.waives(Guarantee::Limits) {
-            policy.limits.clear();
-        }
         policy.resolve_files(layers, request)?;
         Ok(policy)
     }
@@ -250,6 +262,9 @@ impl Policy {
         }
         for (index, &guarantee) in profile.without.iter().enumerate() {
             self.waived.insert(guarantee, layer.origin("without", index, guarantee.name()));
+        }
+        if self.waives(Guarantee::Limits) {
+            self.limits.clear();
         }
         let names = |key, names: &[String]| -> Vec<_> {
             let with_origin =

@@ -68,6 +68,11 @@ impl Layer {
         Origin::new(&self.source, key, index, entry.into())
     }
 
+    /// A profile that is not in a file, and is called `name` in denials.
+    pub fn of(name: &str, profile: Profile) -> Self {
+        Self { profile, file: None, source: Source::new(name.into(), "".into(), false) }
+    }
+
     fn parse(name: String, text: Cow<'static, str>, file: Option<PathBuf>) -> Result<Arc<Self>> {
         let profile = parse_toml(&name, &text)?;
         Ok(Arc::new(Self { profile, source: Source::new(name, text, file.is_none()), file }))
@@ -79,8 +84,7 @@ impl Layer {
         let wanted = match reference {
             Reference::NameOrPath(wanted) => wanted,
             Reference::Value(name, profile) => {
-                let source = Source::new((*name).to_owned(), "".into(), false);
-                return Ok(Arc::new(Self { profile: (**profile).clone(), file: None, source }));
+                return Ok(Self::of(name, (**profile).clone()).into());
             }
         };
         if let Some(at) = BUILT_IN.iter().position(|(name, _)| wanted.as_os_str() == *name) {

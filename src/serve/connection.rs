@@ -13,13 +13,14 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, SyncSender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 const MAX_REQUEST: u64 = 16 << 20;
+const PIECE: usize = 64 << 10;
 const MAX_IN_FLIGHT: usize = 256;
 const MAX_IDLE_THREADS: usize = 4;
 /// How long runs may go on for a client that has closed its end but is still reading.
@@ -214,10 +215,14 @@ impl Connection {
 
     /// Blocks while the client is not reading, so nothing piles up for it.
     pub fn send(&self, message: &impl Serialize) -> std::io::Result<()> {
-        let mut line = serde_json::to_vec(message)?;
-        line.push(b'\n');
         let _one_at_a_time = lock(&self.writing);
-        (&self.output).write_all(&line).inspect_err(|_| *lock(&self.is_open) = None)
+        // In pieces, so that the client reads a long answer while the rest is being encoded.
+        let mut output = BufWriter::with_capacity(PIECE, &self.output);
+        let mut write = || {
+            serde_json::to_writer(&mut output, message)?;
+            output.write_all(b"\n").and_then(|()| output.flush())
+        };
+        write().inspect_err(|_| *lock(&self.is_open) = None)
     }
 
     fn refuse(&self, id: Value, failure: Failure) {

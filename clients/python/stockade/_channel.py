@@ -220,11 +220,12 @@ class Channel:
         self._poll.poll()
         try:
             data = self._socket.recv(1 << 16)
-            self._partial += data
-            if b"\n" in data:
-                *lines, self._partial = self._partial.split(b"\n")
-                for line in lines:
-                    self._dispatch(json.loads(line.decode()))
+            *ends, rest = data.split(b"\n") if b"\n" in data else [data]
+            for end in ends:
+                line, self._partial = self._partial, bytearray()
+                line += end
+                self._dispatch(json.loads(line.decode()))
+            self._partial += rest
         except OSError:
             data = b""
         except BaseException:
