@@ -33,6 +33,33 @@ fn has_left_nothing(world: &World) -> bool {
 }
 
 #[test]
+fn init_is_behind_the_walls_too() {
+    let world = World::new();
+    let (mut child, _) = start(&world, "echo; cat");
+    let read = |path: String| std::fs::read_to_string(path).unwrap();
+    let init = read(format!("/proc/{0}/task/{0}/children", child.id()));
+    let status = read(format!("/proc/{}/status", init.trim()));
+    for line in ["CapPrm:\t0000000000000000", "CapEff:\t0000000000000000", "Seccomp:\t2"] {
+        assert!(status.contains(line), "{status}");
+    }
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn a_stream_that_the_command_closes_ends_while_it_still_runs() {
+    let world = World::new();
+    let mut command = sandbox(&world).command("sh");
+    command.args(["-c", "echo said; exec >&-; read -r line"]);
+    let piped = stockade::Stdio::piped;
+    let mut child = command.stdin(piped()).stdout(piped()).spawn().unwrap();
+    let mut output = child.stdout.take().unwrap();
+    let reader = std::thread::spawn(move || std::io::read_to_string(&mut output).unwrap());
+    eventually("the output to end", || reader.is_finished());
+    child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    assert!(reader.join().unwrap() == "said\n" && child.wait().success());
+}
+
+#[test]
 fn the_command_may_use_every_processor_that_its_caller_may() {
     let (world, script) = (World::new(), "grep Cpus_allowed_list /proc/self/status");
     assert_eq!(world.run(&[], &["sh", "-c", script]).ok(), world.set_up(script));

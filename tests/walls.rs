@@ -239,6 +239,19 @@ fn the_directory_that_stands_in_for_scratch_cannot_be_swapped() {
 }
 
 #[test]
+fn the_hosts_system_v_objects_are_out_of_reach() {
+    needs!("ipcmk", "ipcrm");
+    for world in worlds() {
+        let made = world.set_up("ipcmk --shmem 4096 --mode 600");
+        let remove = format!("ipcrm --shmem-id {}", made.rsplit(' ').next().unwrap());
+        let inside = world.sh(&[], &remove);
+        // This fails if the run has removed it.
+        world.set_up(&remove);
+        inside.failed_with(world.by_tier("invalid id", "permission denied"));
+    }
+}
+
+#[test]
 fn stopping_init_does_not_hold_the_supervisor() {
     for world in worlds() {
         assert_eq!(world.sh(&[], "kill -STOP $PPID; echo done").ok(), "done");

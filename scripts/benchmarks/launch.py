@@ -8,11 +8,11 @@ from pathlib import Path
 from timing import bubblewraps, checkout, interleave, row, spawning
 
 TRUE = "/bin/true"
-# Each as its own documentation starts a confined command, with update checks off.
+# Each as its own documentation starts a confined command.
 PEERS = {
     "sandlock": ["sandlock", "run", "-r", "/usr", "-r", "/lib", "-r", "/lib64", "-r", "/bin", "--"],
     "hakoniwa": ["hakoniwa", "run", "--unshare-all", "--"],
-    "nono": ["env", "NONO_NO_UPDATE_CHECK=1", "nono", "run", "--silent", "--allow-cwd", "--"],
+    "nono": ["nono", "run", "--silent", "--allow-cwd", "--"],
     "firejail": ["firejail", "--quiet", "--net=none"],
     "sandbox-runtime": ["srt"],
 }
@@ -36,6 +36,7 @@ def megabytes(stockade: Path) -> float:
 
 
 def main(stockade: Path) -> None:
+    os.environ.update(NONO_NO_UPDATE_CHECK="1", NONO_NO_PACK_UPDATE_HINTS="1")
     with checkout():
         ours = spawning([stockade, "run", "--", TRUE])
         times = interleave(
@@ -52,8 +53,8 @@ def main(stockade: Path) -> None:
         for name, other in zip(list(times)[2:], others, strict=True):
             row(f"overhead against {name}", f"{(confined - bare) / (other - bare):.2f}x", "0.5x")
         for name, prefix in PEERS.items():
-            if shutil.which("nono" if name == "nono" else prefix[0]):
-                pair = interleave({"ours": ours, name: spawning([*prefix, TRUE])}, rounds=15)
+            if shutil.which(prefix[0]):
+                pair = interleave({"ours": ours, name: spawning([*prefix, TRUE])}, rounds=50)
                 row(f"times faster than {name}", f"{pair[name] / pair['ours']:.1f}x", "2x")
         row("memory", f"{megabytes(stockade):.1f} MB", "5 MB")
         row("binary", f"{stockade.stat().st_size / 2**20:.1f} MB", "5 MB")
