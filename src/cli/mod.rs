@@ -120,7 +120,6 @@ pub fn main() -> ExitCode {
     // Before all else: there is least to copy now, and most to do meanwhile.
     let head_start =
         std::env::args_os().nth(1).filter(|it| it == "run").map(|_| HeadStart::for_one());
-    crate::sys::prefault_heap();
     let status = match Cli::try_parse() {
         Ok(cli) => cli.main(head_start).unwrap_or_else(|error| {
             print::tell(print::BAD, &error);

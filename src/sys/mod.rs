@@ -82,25 +82,6 @@ pub fn prepare_resolver() {
     }
 }
 
-/// Maps the heap that a launch will use in one call, rather than by a fault for each page.
-pub fn prefault_heap() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    {
-        // Each is small enough to come from the heap, and to stay there once it is freed.
-        let blocks = [(); 2].map(|()| Vec::<u8>::with_capacity(120 << 10));
-        let page = rustix::param::page_size();
-        // SAFETY: mallopt takes no pointers. madvise only makes pages of our own blocks present:
-        // it changes no byte, and fails harmlessly on a kernel that lacks it.
-        unsafe {
-            libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
-            for block in &blocks {
-                let start = block.as_ptr().map_addr(|address| address / page * page);
-                libc::madvise(start as *mut _, block.capacity(), libc::MADV_POPULATE_WRITE);
-            }
-        }
-    }
-}
-
 /// The user at the other end of a unix socket.
 pub fn peer_user(socket: &std::os::unix::net::UnixStream) -> Result<u32> {
     #[cfg(target_os = "linux")]
