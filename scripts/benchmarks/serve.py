@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +145,18 @@ def busy_workspace(stockade: Path) -> None:
     row("warm run after a write to the workspace / none", f"{times['busy'] / times['still']:.2f}x")
 
 
+def bulk(package: Any) -> None:
+    """Ten megabytes of text each way, from Python."""
+    data = b"an ordinary line of a log, with its number: 12345\n" * 200_000
+    Path("bulk").write_bytes(data)
+    for name, argv, given in ("out", ["cat", "bulk"], None), ("in", ["wc", "-c"], data):
+        ours = partial(package.run, argv, input=given, check=True)
+        bare = partial(subprocess.run, argv, input=given, capture_output=True, check=True)
+        times = interleave({"ours": ours, "bare": bare}, 15, PAUSE)
+        label = f"Python: 10 MB {name} / bare spawn ({times['ours']:.0f} / {times['bare']:.0f} ms)"
+        row(label, f"{times['ours'] / times['bare']:.1f}x")
+
+
 def megabytes(pid: int, field: str) -> float:
     lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
     return next(int(it.split()[1]) for it in lines if it.startswith(field)) / 1024
@@ -200,5 +213,6 @@ def main(stockade: Path) -> None:
         show("Python", of_python(package, peers), peers)
         show("Node", of_node(peers), peers)
         busy_workspace(stockade)
+        bulk(package)
         idle(stockade)
         soak(package)

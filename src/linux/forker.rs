@@ -2,6 +2,7 @@
 //! costs each thread a fault for every page that it writes. It never allocates.
 
 use super::foundation::{BORN_INTO, Ground, own_pidfd, socket_pair};
+use super::inbox::next_message;
 use super::init;
 use super::protocol::{At, Failure, Stage};
 use crate::sync::lock;
@@ -64,7 +65,7 @@ fn serve(ground: &Ground, orders: BorrowedFd, supervisor: BorrowedFd) -> Result<
     rustix::thread::set_name(c"stockade-forker")?;
     clone::close_all_but(&mut [orders.as_raw_fd(), supervisor.as_raw_fd()])?;
     loop {
-        let ((), [control, ..]) = init::next_message(orders, supervisor)?;
+        let ((), [control, ..]) = next_message(orders, supervisor)?;
         let control = control.ok_or(Errno::PROTO)?;
         let main = || init::main(ground, control.as_fd(), supervisor);
         let init = clone::fork(BORN_INTO | libc::CLONE_PARENT, None, main);

@@ -2,7 +2,7 @@
 //! is orphaned, and exits when the supervisor goes. It never allocates.
 
 use super::foundation::Ground;
-use super::landlock::Ruleset;
+use super::inbox::{next_order, receive_walls};
 use super::protocol::{At, Failure, MAX_BODY, Order, Ready, Spawn, Stage, Walls};
 use super::{command, walls};
 use crate::sys::wire::{self, Descriptors, Event, Reach};
@@ -11,7 +11,6 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
 use rustix::process::{self, Pid};
-use serde::de::DeserializeOwned;
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 
@@ -46,41 +45,6 @@ pub fn main(ground: &Ground, control: BorrowedFd, supervisor: BorrowedFd) {
         Ok(mut init) => _ = init.serve(),
         Err(failure) => _ = wire::send(control, &Ready::Err(failure), &[], &[]),
     }
-}
-
-/// Waits for a message on `socket`, for as long as `supervisor` lives.
-pub fn next_message<T: DeserializeOwned>(
-    socket: BorrowedFd,
-    supervisor: BorrowedFd,
-) -> Result<(T, Descriptors)> {
-    let mut fds = [supervisor, socket].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-    rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-    if fds[0].revents().is_empty() { wire::receive(socket) } else { Err(Errno::PIPE) }
-}
-
-/// The body of an order to spawn is put at the start of `room`.
-fn next_order(
-    control: BorrowedFd,
-    supervisor: BorrowedFd,
-    room: &mut [u8],
-) -> Result<(Order, Descriptors)> {
-    let (order, fds) = next_message(control, supervisor)?;
-    if let Order::Spawn(Spawn { body_length, .. }) = order {
-        wire::receive_body(control, room.get_mut(..body_length).ok_or(Errno::TOOBIG)?)?;
-    }
-    Ok((order, fds))
-}
-
-fn receive_walls(
-    control: BorrowedFd,
-    supervisor: BorrowedFd,
-) -> Result<(Walls<'static>, Option<Ruleset>)> {
-    let (length, [ruleset, ..]) = next_message(control, supervisor)?;
-    let body = clone::pages(length)?;
-    wire::receive_body(control, body)?;
-    let walls: Walls = postcard::from_bytes(body).map_err(|_| Errno::PROTO)?;
-    let with_descriptor = |handled| Ok(Ruleset { fd: ruleset.ok_or(Errno::PROTO)?, handled });
-    walls.landlock.map(with_descriptor).transpose().map(|ruleset| (walls, ruleset))
 }
 
 impl<'a> Init<'a> {

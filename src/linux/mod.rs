@@ -5,6 +5,7 @@ mod cgroup;
 mod command;
 mod forker;
 mod foundation;
+mod inbox;
 mod init;
 mod landlock;
 mod limits;

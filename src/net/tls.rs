@@ -4,10 +4,6 @@
 use super::relay::read_more;
 use crate::profile::Host;
 use std::net::TcpStream;
-use tls_parser::{
-    TlsExtension, TlsMessage, TlsMessageHandshake, parse_tls_client_hello_extension,
-    parse_tls_message_handshake,
-};
 
 const MAX_HELLO: usize = 32 << 10;
 const HANDSHAKE: u8 = 22;
@@ -76,28 +72,31 @@ pub fn classify(mut bytes: &[u8]) -> Opening {
     Opening::Incomplete
 }
 
+/// Takes from `bytes` a vector whose length is given in its first `width` bytes.
+fn vector<'a>(bytes: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
+    let length = bytes.split_off(..width)?.iter().fold(0, |sum, &it| sum << 8 | usize::from(it));
+    bytes.split_off(..length)
+}
+
+/// Reads a ClientHello as RFC 8446 lays it out, and its `server_name` as RFC 6066 does.
 fn server_names(handshake: &[u8]) -> Option<Vec<String>> {
-    let (_, message) = parse_tls_message_handshake(handshake).ok()?;
-    let TlsMessage::Handshake(TlsMessageHandshake::ClientHello(hello)) = message else {
-        return None;
-    };
-    let (mut extensions, mut names) = (hello.ext.unwrap_or_default(), Vec::new());
-    // Only the server name is looked into, so that an extension newer than the parser does no harm.
-    while let Some((&[kind_high, kind_low, high, low], _)) = extensions.split_first_chunk() {
-        let (extension, rest) =
-            extensions.split_at_checked(4 + usize::from(u16::from_be_bytes([high, low])))?;
-        if [kind_high, kind_low] == [0, 0] {
-            let (_, TlsExtension::SNI(listed)) =
-                parse_tls_client_hello_extension(extension).ok()?
-            else {
-                return None;
-            };
-            listed.first()?;
-            names.extend(listed.iter().map(|(_, name)| String::from_utf8_lossy(name).into_owned()));
+    const VERSION_AND_RANDOM: usize = 2 + 32;
+    let mut hello = vector(&mut handshake.strip_prefix(&[CLIENT_HELLO])?, 3)?;
+    hello.split_off(..VERSION_AND_RANDOM)?;
+    // The session's id, the cipher suites and the compression methods.
+    [1, 2, 1].into_iter().try_for_each(|width| vector(&mut hello, width).map(drop))?;
+    let mut extensions = if hello.is_empty() { hello } else { vector(&mut hello, 2)? };
+    let mut names = Vec::new();
+    while !extensions.is_empty() {
+        let (kind, mut data) = (extensions.split_off(..2)?, vector(&mut extensions, 2)?);
+        if kind == [0, 0] {
+            let mut list = vector(&mut data, 2).filter(|it| !it.is_empty() && data.is_empty())?;
+            while let Some(_name_type) = list.split_off_first() {
+                names.push(String::from_utf8_lossy(vector(&mut list, 2)?).into_owned());
+            }
         }
-        extensions = rest;
     }
-    extensions.is_empty().then_some(names)
+    hello.is_empty().then_some(names)
 }
 
 #[cfg(test)]
@@ -134,6 +133,30 @@ mod tests {
         assert_eq!(classify(&[&[21, 3, 3, 0, 2, 1, 90], &*hello].concat()), Opening::Malformed);
         hello[1] = 0;
         assert_eq!(classify(&hello), Opening::Hello(vec!["example.com".into()]));
+    }
+
+    #[test]
+    fn every_name_is_seen_and_nothing_may_trail() {
+        let name = |name: &str| [&[0], &*sized(name.as_bytes(), 2)].concat();
+        let listing = |data: &[u8]| [&[0, 0], &*sized(data, 2)].concat();
+        let read = |tail: &[u8]| {
+            let body = [&[3, 3][..], &[7; 32], &[0, 0, 2, 0x13, 1, 1, 0], tail].concat();
+            server_names(&[&[CLIENT_HELLO], &*sized(&body, 3)].concat())
+        };
+        let (one, two) = (sized(&name("a"), 2), sized(&[name("b"), name("c")].concat(), 2));
+        assert_eq!(read(&[]), Some(vec![]));
+        assert_eq!(
+            read(&sized(&[listing(&one), listing(&two)].concat(), 2)).unwrap(),
+            ["a", "b", "c"]
+        );
+        for malformed in [
+            [sized(&listing(&one), 2), listing(&two)].concat(),
+            sized(&listing(&[&*one, &two].concat()), 2),
+            sized(&listing(&[0, 0]), 2),
+            sized(&listing(&one), 2)[..8].into(),
+        ] {
+            assert_eq!(read(&malformed), None, "{malformed:?}");
+        }
     }
 
     #[test]
