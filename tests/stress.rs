@@ -192,6 +192,15 @@ fn each_set_up_call_fails_in_turn_and_no_wall_goes_missing() {
     }
 }
 
+#[test]
+fn a_command_that_is_held_up_before_it_starts_is_still_timed_out() {
+    needs!("strace");
+    let world = World::new();
+    let stop_before_exec = "strace -f -o /dev/null -e inject=chdir:signal=STOP";
+    let script = format!(r#"timeout -sKILL 60 {stop_before_exec} "$0" run --timeout 1s echo ran"#);
+    with_stockade(&world, &script).refused(125, "had not started by its timeout");
+}
+
 /// Runs `script` unconfined, with the binary as `$0`.
 fn with_stockade(world: &World, script: &str) -> Ran {
     let mut command = world.bare("sh");

@@ -12,6 +12,7 @@ use crate::sys::signals;
 use crate::sys::wire::{self, Event, Reach};
 use crate::text::quoted;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -22,6 +23,9 @@ use std::time::{Duration, Instant};
 const GRACE: Duration = Duration::from_secs(2);
 /// How long init is given to kill everything before it is killed itself.
 const LAST_WAIT: Duration = Duration::from_secs(1);
+
+/// However short its timeout, a command is given this long to start.
+const TO_START: Duration = Duration::from_secs(10);
 
 /// Set while stockade has a question on the terminal, whose answer is not for the command.
 pub static IS_ASKING: AtomicBool = AtomicBool::new(false);
@@ -355,6 +359,12 @@ impl Run {
 
 fn await_start(instance: &Instance, program: &Program, events: &UnixStream) -> Result<()> {
     let error = io::Error::from_raw_os_error;
+    let timeout = instance.policy.limit(Limit::Timeout).map(Duration::from_millis);
+    if let Some(timeout) = timeout {
+        events
+            .set_read_timeout(Some(timeout.max(TO_START)))
+            .or_refuse(ErrorKind::Setup, "cannot start the command")?;
+    }
     match wire::receive(events) {
         Ok((Event::Started, _)) => Ok(()),
         Ok((Event::Failed { at_exec: true, errno }, _)) => {
@@ -362,6 +372,11 @@ fn await_start(instance: &Instance, program: &Program, events: &UnixStream) -> R
         }
         Ok((Event::Failed { errno, .. }, _)) => {
             Err(error(errno)).or_refuse(ErrorKind::Setup, "cannot start the command")
+        }
+        Err(Errno::AGAIN) => {
+            // Init takes no order until the command has started.
+            instance.enclosure.kill();
+            Err(ErrorKind::Setup.because("the command had not started by its timeout"))
         }
         _ => Err(ErrorKind::Setup.because("the sandbox ended before the command started")),
     }
