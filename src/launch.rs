@@ -62,7 +62,7 @@ impl Invocation {
     /// Starts the command. A refusal comes as its report.
     pub fn launch(&mut self, stdio: [Stdio; 3]) -> std::result::Result<Launched, Box<Report>> {
         let head_start = match &self.sandbox.pool {
-            Some(pool) => pool.head_start.clone(),
+            Some(pool) => pool.head_start(),
             None if self.session.is_some() => Arc::default(),
             None => self.head_start.take().unwrap_or_else(HeadStart::for_one).into(),
         };

@@ -3,6 +3,7 @@
 use crate::command::Command;
 use crate::error::{Context, ErrorKind, Result};
 use crate::platform::Enclosure;
+use crate::pool::Pool;
 use crate::profile::{Limit, Origin, Span};
 use crate::sandbox::Sandbox;
 use crate::supervise::{Instance, Services};
@@ -46,7 +47,7 @@ impl Sandbox {
             layers: self.layers(&policy, None)?,
             ..self.setup(&policy)
         });
-        let head_start = self.pool.as_ref().map(|pool| pool.head_start.clone()).unwrap_or_default();
+        let head_start = self.pool.as_ref().map(Pool::head_start).unwrap_or_default();
         let (enclosure, outlets) = Enclosure::build(&policy, &setup, None, &head_start)?;
         let instance = self.instance(policy, enclosure);
         let start = || {

@@ -469,6 +469,20 @@ fn a_warm_run_is_confined_as_a_cold_one_whatever_has_changed() {
 }
 
 #[test]
+fn a_warm_run_sees_what_the_host_has_mounted_since() {
+    needs!("unshare", "nsenter", "mount");
+    let world = World::new();
+    world.file("sub/covered", "");
+    let mut in_own_mounts = world.bare("unshare");
+    let (server, mut client) = serve_as(in_own_mounts.args(["-Urm", common::STOCKADE, "serve"]));
+    warm_up(&server, &mut client, &json!({}));
+    assert_eq!(client.ok("ls sub", json!({})), "covered");
+    let enter = format!("nsenter -t {} -U -m -w --preserve-credentials", server.0.id());
+    world.set_up(&format!("{enter} mount -t tmpfs none sub"));
+    assert_eq!(client.ok("ls sub", json!({})), "");
+}
+
+#[test]
 fn a_warm_sandbox_is_used_once_and_for_its_own_policy() {
     let world = World::new();
     let (server, mut client) = serve(&world, &["--audit", "log"]);

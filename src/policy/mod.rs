@@ -17,6 +17,7 @@ mod network;
 mod path_map;
 pub(crate) mod paths;
 mod program;
+mod question;
 mod witness;
 
 pub use describe::Line;
@@ -27,7 +28,8 @@ pub use judge::{Operation, Verdict};
 pub(crate) use network::Network;
 pub(crate) use path_map::PathMap;
 pub(crate) use program::Program;
-pub(crate) use witness::Evidence;
+pub(crate) use question::Question;
+pub(crate) use witness::{Evidence, SETTLING};
 
 use crate::error::{Context, ErrorKind, Result};
 use crate::profile::{self, Digest, GitAccess, Guarantee, Layer, Limit, Origin, Reference};

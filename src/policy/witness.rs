@@ -14,7 +14,10 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// Longer than a tick of the clock of a filesystem that keeps fractions of seconds.
+pub const SETTLING: Duration = Duration::from_millis(20);
 
 /// By real path.
 #[derive(Debug, Default)]
@@ -49,7 +52,7 @@ fn settled_state(path: &Path, now: SystemTime) -> Option<State> {
 /// would not.
 pub fn is_settled(ctime: i64, moment: SystemTime) -> bool {
     const SECOND: i64 = 1_000_000_000;
-    let tick = if ctime % SECOND == 0 { 2 * SECOND } else { SECOND / 50 };
+    let tick = if ctime % SECOND == 0 { 2 * SECOND } else { SETTLING.as_nanos() as i64 };
     moment.duration_since(UNIX_EPOCH).is_ok_and(|moment| moment.as_nanos() as i64 - ctime > tick)
 }
 

@@ -42,7 +42,6 @@ pub struct Sandbox {
     pub(crate) stage: Option<PathBuf>,
     pub(crate) audit: Option<PathBuf>,
     pub(crate) pool: Option<Pool>,
-    /// A bound on output, for whoever must hold all of it, whatever the policy says.
     pub(crate) most_output: Option<u64>,
 }
 

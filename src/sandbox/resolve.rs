@@ -4,8 +4,8 @@ use super::Sandbox;
 use crate::error::{ErrorKind, Result};
 use crate::plan::{Layer, Setup};
 use crate::platform::{Enclosure, HeadStart};
-use crate::policy::{Caller, Policy, Request};
-use crate::profile::{self, Limit, Origin, Profile, Reference};
+use crate::policy::{Caller, Policy, Question};
+use crate::profile::{self, Profile, Reference};
 use crate::scrub::Scrubber;
 use crate::stage::Stage;
 use crate::supervise::Instance;
@@ -18,8 +18,7 @@ const BUILDER: &str = "builder";
 
 impl Sandbox {
     pub(crate) fn resolve(&self) -> Result<Policy> {
-        let (request, caller) = self.question(self.rules.clone())?;
-        self.answer(&request, &caller)
+        self.question(self.rules.clone())?.answer()
     }
 
     /// Like [`Self::resolve`], but the pool may know that the last answer still holds.
@@ -33,47 +32,31 @@ impl Sandbox {
         if !lasting.env.set.contains_key("PATH") {
             passing.env.set = std::mem::take(&mut lasting.env.set);
         }
-        let (request, caller) = self.question(lasting)?;
-        let known = pool.policy((request, caller, self.most_output), |(request, caller, _)| {
-            self.answer(request, caller)
-        });
+        let known = pool.policy(self.question(lasting)?);
         if passing == Profile::default() {
             return known;
         }
         let topped =
             known.and_then(|known| known.topped_with(&profile::Layer::of(BUILDER, passing)));
-        let topped = topped.map(|policy| self.with_output_bounded(policy));
+        let topped = topped.map(|policy| policy.with_output_within(self.most_output));
         // What was refused may be something that the top layer replaces.
         topped.or_else(|_| self.resolve()).map(Arc::new)
     }
 
-    fn question(&self, rules: Profile) -> Result<(Request, Arc<Caller>)> {
+    fn question(&self, rules: Profile) -> Result<Question> {
         let mut request = self.request.clone();
         if rules != Profile::default() {
             request.profiles.push(Reference::Value(BUILDER, rules.into()));
         }
         let current =
             || Caller::current(crate::sys::physical_memory(), self.variables.clone()).map(Arc::new);
-        Ok((request, self.caller.clone().map_or_else(current, Ok)?))
-    }
-
-    fn answer(&self, request: &Request, caller: &Arc<Caller>) -> Result<Policy> {
-        let mut policy = Policy::resolve(request, caller)?;
-        if self.stage.is_some() || policy.discards_writes {
-            policy.stage();
-        }
-        Ok(self.with_output_bounded(policy))
-    }
-
-    fn with_output_bounded(&self, mut policy: Policy) -> Policy {
-        if let Some(most) =
-            self.most_output.filter(|&most| policy.limit(Limit::Output).is_none_or(|it| it > most))
-        {
-            policy
-                .limits
-                .insert(Limit::Output, (most, Origin::implied("the most output that is held")));
-        }
-        policy
+        let caller = self.caller.clone().map_or_else(current, Ok)?;
+        Ok(Question {
+            request,
+            caller,
+            has_stage: self.stage.is_some(),
+            most_output: self.most_output,
+        })
     }
 
     /// The policy as it would be enforced now.

@@ -4,28 +4,31 @@
 //! A waiting sandbox is used only if it was built from the same rules on the very same files, so it
 //! confines exactly as a new one would.
 
+mod answers;
+mod mounts;
+
+use crate::error::Result;
 use crate::plan::Setup;
 use crate::platform::{Enclosure, HeadStart, Outlets};
 use crate::policy::paths::Node;
-use crate::policy::{Access, Caller, Evidence, OWN_FILES, Policy, Request, Rule};
+use crate::policy::{Access, OWN_FILES, Policy, Question, Rule};
 use crate::report::Isolation;
 use crate::sync::lock;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use answers::Answers;
+use mounts::Mounts;
 use std::collections::VecDeque;
-use std::fs::File;
 use std::path::Path;
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 /// A few sandboxes that are built ahead, for [`Sandbox::pool`](crate::Sandbox::pool). Clones share them.
 #[derive(Clone)]
 pub struct Pool {
-    shelf: Arc<Mutex<Shelf>>,
+    shelf: Arc<Shelf>,
     /// `None` is the last.
     orders: SyncSender<Option<Order>>,
     builder: Arc<Mutex<Option<JoinHandle<()>>>>,
-    pub(crate) head_start: Arc<HeadStart>,
 }
 
 struct Order {
@@ -39,35 +42,17 @@ struct Waiting {
     policy: Arc<Policy>,
     setup: Arc<Setup>,
     anchors: Vec<Option<Node>>,
+    /// Of the host's mounts.
+    generation: u64,
     built: (Enclosure, Outlets),
 }
 
-/// All that a policy is resolved from, besides the host's files.
-type Question = (Request, Arc<Caller>, Option<u64>);
-
-const MAX_ANSWERS: usize = 16;
-
 struct Shelf {
-    answers: VecDeque<Arc<(Question, Evidence, Arc<Policy>)>>,
-    waiting: VecDeque<Waiting>,
-    /// `/proc/self/mountinfo`, which says when the host's mounts have changed.
-    mounts: Option<File>,
-    /// How often they have.
-    generation: u64,
-}
-
-impl Shelf {
-    fn check_mounts(&mut self) -> u64 {
-        let has_changed = |file| {
-            poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0)
-        };
-        if self.mounts.as_ref().is_none_or(has_changed) {
-            self.generation += 1;
-            self.waiting.clear();
-            self.answers.clear();
-        }
-        self.generation
-    }
+    size: usize,
+    waiting: Mutex<VecDeque<Waiting>>,
+    answers: Answers,
+    mounts: Mounts,
+    head_start: Arc<HeadStart>,
 }
 
 impl Pool {
@@ -77,23 +62,19 @@ impl Pool {
     /// now. So make the pool while the process is small, but after it has settled its groups, umask,
     /// limits, cgroup, namespaces and any confinement of its own.
     pub fn new(size: usize) -> std::io::Result<Self> {
-        let head_start = Arc::new(HeadStart::for_many());
-        let mounts = File::open("/proc/self/mountinfo").ok();
-        let shelf = Arc::new(Mutex::new(Shelf {
-            answers: VecDeque::new(),
-            waiting: VecDeque::new(),
-            mounts,
-            generation: 0,
-        }));
-        let ((orders, received), theirs) =
-            (sync_channel(size), (shelf.clone(), head_start.clone()));
+        let (head_start, (waiting, answers)) = (HeadStart::for_many().into(), Default::default());
+        let shelf = Arc::new(Shelf { size, waiting, answers, mounts: Mounts::watch(), head_start });
+        let ((orders, received), theirs) = (sync_channel(size), shelf.clone());
         let builder = std::thread::Builder::new().spawn(move || {
-            let (shelf, head_start) = theirs;
-            build_ahead(received.into_iter().map_while(|order| order), &shelf, &head_start, size);
-            lock(&shelf).waiting.clear();
-            head_start.close();
+            theirs.keep_stocked(received);
+            lock(&theirs.waiting).clear();
+            theirs.head_start.close();
         })?;
-        Ok(Self { shelf, orders, builder: Mutex::new(Some(builder)).into(), head_start })
+        Ok(Self { shelf, orders, builder: Mutex::new(Some(builder)).into() })
+    }
+
+    pub(crate) fn head_start(&self) -> Arc<HeadStart> {
+        self.shelf.head_start.clone()
     }
 
     /// Ends the processes that the pool keeps and waits for them, so that none is left an orphan.
@@ -109,44 +90,23 @@ impl Pool {
         !is_particular && !policy.is_staged && policy.network.publish.is_empty()
     }
 
-    /// The policy that `resolve` would give.
-    pub(crate) fn policy(
-        &self,
-        question: Question,
-        resolve: impl FnOnce(&Question) -> crate::Result<Policy>,
-    ) -> crate::Result<Arc<Policy>> {
-        let (generation, known) = {
-            let mut shelf = lock(&self.shelf);
-            (shelf.check_mounts(), shelf.answers.iter().find(|it| it.0 == question).cloned())
-        };
-        if let Some((.., policy)) =
-            known.as_deref().filter(|(_, evidence, _)| evidence.still_holds())
-        {
-            return Ok(policy.clone());
-        }
-        let (policy, evidence) = Evidence::gather(|| resolve(&question));
-        let (policy, mut shelf) = (Arc::new(policy?), lock(&self.shelf));
-        shelf.answers.retain(|it| it.0 != question);
-        if let Some(evidence) =
-            evidence.filter(|_| shelf.check_mounts() == generation && !policy.is_staged)
-        {
-            shelf.answers.truncate(MAX_ANSWERS - 1);
-            shelf.answers.push_front((question, evidence, policy.clone()).into());
-        }
-        Ok(policy)
+    pub(crate) fn policy(&self, question: Question) -> Result<Arc<Policy>> {
+        self.shelf.answers.get(question, &self.shelf.mounts)
     }
 
     pub(crate) fn take(&self, policy: &Policy, setup: &Setup) -> Option<(Enclosure, Outlets)> {
-        let (anchors, mut shelf) = (anchors(policy), lock(&self.shelf));
-        shelf.check_mounts();
+        let (anchors, mut waiting) = (anchors(policy), lock(&self.shelf.waiting));
+        let generation = self.shelf.mounts.generation();
+        // A stale one would keep a filesystem in use that the host has unmounted.
+        waiting.retain(|it| it.generation == generation);
         let fits = |it: &Waiting| {
             it.anchors == anchors
                 && (it.setup.can_approve, &it.setup.replaced_files)
                     == (setup.can_approve, &setup.replaced_files)
                 && (std::ptr::eq(&*it.policy, policy) || have_same_walls(&it.policy, policy))
         };
-        let at = shelf.waiting.iter().position(fits)?;
-        shelf.waiting.remove(at).map(|it| it.built)
+        let at = waiting.iter().position(fits)?;
+        waiting.remove(at).map(|it| it.built)
     }
 
     /// Asks for a sandbox like the one just used. If the builder is behind, none is built.
@@ -160,26 +120,29 @@ impl Pool {
     }
 }
 
-fn build_ahead(
-    orders: impl Iterator<Item = Order>,
-    shelf: &Mutex<Shelf>,
-    head_start: &HeadStart,
-    size: usize,
-) {
-    for Order { policy, setup, spent } in orders {
-        drop(spent);
-        let (generation, anchors) = (lock(shelf).check_mounts(), anchors(&policy));
-        let Ok(built) = Enclosure::build(&policy, &setup, None, head_start) else { continue };
-        // Without mounts, the rules are on whatever files there were at this moment.
-        if built.0.isolation() != Isolation::Namespaces {
-            return;
+impl Shelf {
+    fn keep_stocked(&self, orders: Receiver<Option<Order>>) {
+        loop {
+            let Order { policy, setup, spent } =
+                match orders.recv_timeout(self.answers.catch_up(&self.mounts)) {
+                    Ok(Some(order)) => order,
+                    Err(RecvTimeoutError::Timeout) => continue,
+                    Ok(None) | Err(RecvTimeoutError::Disconnected) => return,
+                };
+            drop(spent);
+            let (generation, anchors) = (self.mounts.generation(), anchors(&policy));
+            let Ok(built) = Enclosure::build(&policy, &setup, None, &self.head_start) else {
+                continue;
+            };
+            // Without mounts, the rules are on whatever files there were at this moment.
+            if built.0.isolation() != Isolation::Namespaces {
+                return;
+            }
+            let mut waiting = lock(&self.waiting);
+            waiting.push_back(Waiting { policy, setup, anchors, generation, built });
+            let oldest = (waiting.len() > self.size).then(|| waiting.pop_front());
+            drop((waiting, oldest));
         }
-        let mut shelf = lock(shelf);
-        if shelf.check_mounts() == generation {
-            shelf.waiting.push_back(Waiting { policy, setup, anchors, built });
-        }
-        let oldest = (shelf.waiting.len() > size).then(|| shelf.waiting.pop_front());
-        drop((shelf, oldest));
     }
 }
 
