@@ -474,7 +474,7 @@ fn a_warm_run_sees_what_the_host_has_mounted_since() {
     let world = World::new();
     world.file("sub/covered", "");
     let mut in_own_mounts = world.bare("unshare");
-    let (server, mut client) = serve_as(in_own_mounts.args(["-Urm", common::STOCKADE, "serve"]));
+    let (server, mut client) = serve_as(in_own_mounts.args(["-Urm", STOCKADE, "serve"]));
     warm_up(&server, &mut client, &json!({}));
     assert_eq!(client.ok("ls sub", json!({})), "covered");
     let enter = format!("nsenter -t {} -U -m -w --preserve-credentials", server.0.id());
@@ -559,6 +559,44 @@ fn a_session_shares_scratch_and_background_processes_until_it_is_closed() {
         assert_eq!(client.call("session.close", session.clone())["result"]["closed"], true);
         all_end(&theirs);
         says(&client.call("run", sh("true", session))["error"]["message"], "no such session");
+    }
+}
+
+/// `/proc/self/exe`, as the interpreter of a sandbox's first program, is stockade on the host's mount.
+#[test]
+fn a_script_cannot_reach_the_servers_own_program_by_naming_it_as_its_interpreter() {
+    for (host, is_listed) in
+        [(Host::Native, false), (Host::Native, true), (Host::NoLandlock, false)]
+    {
+        let world = World::on(host);
+        world.set_up(&format!("cp {} decoy; chmod 755 decoy", STOCKADE));
+        // A suite, so that stockade goes on to read the next one, which never ends.
+        world.script("script", "#!/proc/self/exe test\n[[case]]\nname = 'a'\nprobe = ['env', 'A']\nexpect.denied = 'EPERM'");
+        let mut command = world.bare(world.project.join("decoy"));
+        locks::pretend(host, &mut command);
+        let (_server, mut client) = serve_as(command.arg("serve"));
+        let listed =
+            ["./decoy", "./script", "/bin/sh", "/bin/sleep", "/bin/chmod", "/usr/bin/mkfifo"];
+        let session =
+            client.session(json!({"policy": {"exec": {"allow": is_listed.then_some(listed)}}}));
+        client.ok(
+            "mkfifo /tmp/suite; exec 3<>/tmp/suite; sleep 600 >/dev/null 2>&1 &",
+            session.clone(),
+        );
+        let start = json!({"argv": ["./script", "/tmp/suite"], "session": session["session"]});
+        if host == Host::Native && !is_listed {
+            says(
+                &client.call("run", start)["result"]["report"]["error"]["message"],
+                "Permission denied",
+            );
+            continue;
+        }
+        client.send(1, "run", start);
+        let change = "until for exe in /proc/[0-9]*/exe; do test $exe -ef decoy && break; done; \
+            do sleep 0.01; done; chmod 777 $exe; chmod 777 /proc/self/fd/4 4<$exe";
+        let result = client.run(change, json!({"session": session["session"], "timeout": "30s"}));
+        says(&result["stderr"], "Operation not permitted");
+        assert_eq!(world.set_up("stat -c %a decoy; chmod 777 decoy"), "755");
     }
 }
 

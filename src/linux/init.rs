@@ -42,7 +42,12 @@ struct Init<'a> {
 /// `supervisor` is a pidfd.
 pub fn main(ground: &Ground, control: BorrowedFd, supervisor: BorrowedFd) {
     match Init::start(ground, control, supervisor) {
-        Ok(mut init) => _ = init.serve(),
+        Ok(mut init) => {
+            let _ = init.serve();
+            // The kernel would do this too, but only after init had let go of its program, which
+            // can be opened for writing once nothing runs it.
+            init.kill_the_rest();
+        }
         Err(failure) => _ = wire::send(control, &Ready::Err(failure), &[], &[]),
     }
 }
@@ -243,16 +248,23 @@ impl<'a> Init<'a> {
         self.orphans = (self.orphans.0 + child.cpu_us, self.orphans.1.max(child.max_rss_kb));
     }
 
+    /// Returns how many processes there were. Without a PID namespace this is the warden's job.
+    fn kill_the_rest(&mut self) -> u64 {
+        let mut killed = 0;
+        if self.owns_every_process && signals::kill(-1, libc::SIGKILL).is_ok() {
+            while let Ok(Some(orphan)) = sys::wait(-1, libc::__WALL) {
+                self.count(orphan);
+                killed += 1;
+            }
+        }
+        killed
+    }
+
     fn conclude(&mut self, command: &Running, child: sys::Waited) {
         let (mut left, mut used) = (0, (child.cpu_us, child.max_rss_kb));
         if self.walls.is_for_one_command {
             self.count(child);
-            if self.owns_every_process && signals::kill(-1, libc::SIGKILL).is_ok() {
-                while let Ok(Some(orphan)) = sys::wait(-1, libc::__WALL) {
-                    self.count(orphan);
-                    left += 1;
-                }
-            }
+            left = self.kill_the_rest();
             used = self.orphans;
         }
         let ended = Event::Ended { status: child.status, cpu_us: used.0, max_rss_kb: used.1, left };

@@ -45,8 +45,11 @@ impl Mediator {
     fn may_change(&self, file: &OwnedFd) -> Result<bool> {
         let stat = fs::fstat(file)?;
         if self.enclosure.host().has_namespaces() {
-            // The mounts judge every file but those that came in as standard streams.
-            return Ok(!self.setup.guarded_streams.contains(&(stat.st_dev, stat.st_ino)));
+            // The mounts judge every file but this program and those that came in as streams.
+            let own = fs::stat("/proc/self/exe")?;
+            let identity = (stat.st_dev, stat.st_ino);
+            return Ok(identity != (own.st_dev, own.st_ino)
+                && !self.setup.guarded_streams.contains(&identity));
         }
         let path = read_link(&path_of(file))?;
         Ok(path.is_relative() || stat.st_nlink == 0 || self.is_writable(&path))

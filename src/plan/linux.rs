@@ -84,6 +84,11 @@ impl Plan {
         let network = &policy.network;
         let has_gateway =
             !(network.allow.is_empty() && network.host_ports.is_empty()) || setup.can_approve;
+        // A script can name `/proc/self/exe`, which is this program on the host's writable mount.
+        let lists_own_program = policy.exec.allow.as_ref().zip(policy.own_program.as_ref());
+        let shows_own_program =
+            abi == 0 || lists_own_program.is_some_and(|(listed, own)| listed.contains_key(own));
+        let has_unmounted_files = bare || shows_own_program || !setup.guarded_streams.is_empty();
         let traps = Traps {
             connect: keeps(Guarantee::Network) && (has_gateway || !host.no_listener)
                 || setup.explain,
@@ -95,7 +100,7 @@ impl Plan {
                 && abi > 0
                 && !(host.no_listener && policy.waives(Guarantee::Metadata) && abi >= ABI_TRUNCATE)
                 || policy.commits() && !policy.is_staged,
-            metadata: keeps(Guarantee::Metadata) && (bare || !setup.guarded_streams.is_empty()),
+            metadata: keeps(Guarantee::Metadata) && has_unmounted_files,
             processes: bare && keeps(Guarantee::Processes),
             signals: bare && keeps(Guarantee::Processes) && abi < ABI_SCOPES,
             loader: policy.exec.allow.is_some() && keeps(Guarantee::Files),

@@ -183,6 +183,8 @@ impl Builder<'_> {
         let has_own_rule = matches!(rule.access, Access::Write | Access::Socket);
         let rights =
             if has_own_rule { rights::of(rule.access, self.policy) } else { Rights::empty() };
+        // This rule holds on the host's mounts too, where `/proc/self/exe` leads until the first exec.
+        let rights = rights - Rights::EXECUTE;
         let own = |root: &mut Self, permissions, mode| {
             let (source, backing) = root.store_directory(permissions);
             root.areas.insert(path.into(), Area::Own(backing, rule.access));

@@ -171,6 +171,8 @@ pub(crate) struct Syscalls {
 pub struct Policy {
     pub(crate) caller: Arc<Caller>,
     pub(crate) cwd: PathBuf,
+    /// The supervisor's.
+    pub(crate) own_program: Option<PathBuf>,
     pub(crate) files: Files,
     pub(crate) git: git::Git,
     pub(crate) exec: exec::Exec,
@@ -239,6 +241,7 @@ impl Policy {
         let mut policy = Self {
             caller: caller.clone(),
             cwd,
+            own_program: std::env::current_exe().ok(),
             files: Files::default(),
             git: git::Git::default(),
             exec,
@@ -303,7 +306,7 @@ impl Policy {
             self.git.access = self.git.access.min(GitAccess::Read);
         } else {
             let profiles = layers.iter().filter_map(|layer| layer.file.clone());
-            let own = [std::env::current_exe().ok(), profile::config_dir(), cache::directory()];
+            let own = [self.own_program.clone(), profile::config_dir(), cache::directory()];
             for path in profiles.chain(own.into_iter().flatten()) {
                 grants.reserve(&self.caller.cwd.join(path), Access::Protect, OWN_FILES)?;
             }
