@@ -12,10 +12,11 @@ use crate::report::{Denial, Report};
 use crate::sandbox::Sandbox;
 use crate::scrub::Scrubber;
 use crate::stage::Stage;
-use crate::supervise::{Ended, Instance, Pipes, Remains, Run, Services, Stdio, Terminal, Wiring};
+use crate::supervise::{
+    Ended, Instance, Pipes, Remains, Run, Services, Stdio, Terminal, Wiring, spares,
+};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -106,7 +107,7 @@ impl Invocation {
             .or_refuse(ErrorKind::Usage, STREAMS)?;
         let terminal = Terminal::new(std::mem::take(&mut wiring.terminal), self.forwards_signals)
             .or_refuse(ErrorKind::Setup, STREAMS)?;
-        let (events, theirs) = UnixStream::pair().or_refuse(ErrorKind::Setup, STREAMS)?;
+        let (events, theirs) = spares::socket_pair().or_refuse(ErrorKind::Setup, STREAMS)?;
         records
             .audit
             .iter_mut()

@@ -7,6 +7,7 @@ use super::messages::{self, BUSY, Call, Failure, INVALID_REQUEST, Incoming};
 use super::{APPROVAL_PATIENCE, Server};
 use crate::Session;
 use crate::command::Handle;
+use crate::supervise::spares;
 use crate::sync::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
@@ -73,6 +74,7 @@ impl Connection {
             is_open,
             is_over: false.into(),
         });
+        spares::stock();
         connection.add_thread();
         let _ = closed.recv();
         let (closed_at, tick) = (Instant::now(), Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
@@ -115,6 +117,7 @@ impl Connection {
             };
             id.into_iter().for_each(|id| self.respond(id, &result));
             drop((served, aftermath));
+            spares::stock();
             lock(&self.in_flight).remove(&answered);
             let was_last = self.server.in_flight.fetch_sub(1, SeqCst) == 1;
             if self

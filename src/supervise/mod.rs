@@ -4,6 +4,7 @@ mod job_control;
 mod output;
 mod run;
 mod services;
+pub mod spares;
 mod streams;
 mod terminal;
 

@@ -232,7 +232,7 @@ impl Wiring {
         source: Source,
         is_counted: bool,
     ) -> io::Result<Stream> {
-        let (reader, writer) = io::pipe()?;
+        let (reader, writer) = super::spares::pipe()?;
         match source {
             Source::Piped if is_counted => {
                 let (callers, ours) = io::pipe()?;
