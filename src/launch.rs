@@ -101,7 +101,12 @@ impl Invocation {
             .as_ref()
             .filter(|_| self.session.is_some())
             .map_or(policy.cwd.clone(), |dir| policy.cwd.join(dir));
-        let program = self.find_program(&policy, &cwd, records)?;
+        // Examining it is a fifth of what a session's command waits for, and a refusal costs little there.
+        let unexamined = (self.session.is_some() && !self.needs_digest(records))
+            .then(|| policy.program_left_to_walls(&self.argv[0], &cwd))
+            .flatten();
+        let to_explain = unexamined.is_some().then(|| (policy.clone(), cwd.clone()));
+        let program = unexamined.map_or_else(|| self.find_program(&policy, &cwd, records), Ok)?;
         let scrubber = self.scrubs_output.then_some(&records.scrubber);
         let (mut wiring, streams) = Wiring::new(stdio, &policy, scrubber, self.session.is_some())
             .or_refuse(ErrorKind::Usage, STREAMS)?;
@@ -154,7 +159,12 @@ impl Invocation {
                 self.serve_sandbox(policy, setup, built, &mut wiring, terminal)?
             }
         };
-        let run = Run::start(instance, services, (job, events), wiring, terminal, signals)?;
+        let run = Run::start(instance, services, (job, events), wiring, terminal, signals);
+        let run = run.map_err(|error| {
+            let explain =
+                |(policy, cwd): (Arc<_>, PathBuf)| self.find_program(&policy, &cwd, records).err();
+            to_explain.and_then(explain).unwrap_or(error)
+        })?;
         let (owns_sandbox, scrubs_output) = (self.session.is_none(), self.scrubs_output);
         Ok(Launched {
             run,
@@ -200,6 +210,10 @@ impl Invocation {
         Ok(policy)
     }
 
+    fn needs_digest(&self, records: &Records) -> bool {
+        records.audit.is_some() || self.sha256.is_some()
+    }
+
     fn find_program(
         &self,
         policy: &Policy,
@@ -207,9 +221,8 @@ impl Invocation {
         records: &mut Records,
     ) -> Result<crate::policy::Program> {
         let (name, is_in_session) = (&self.argv[0], self.session.is_some());
-        let needs_digest = records.audit.is_some() || self.sha256.is_some();
         let found = policy
-            .program(name, cwd, is_in_session || policy.is_staged, needs_digest)
+            .program(name, cwd, is_in_session || policy.is_staged, self.needs_digest(records))
             .inspect_err(|error| {
                 let path = exec::find(name, cwd, &policy.env)
                     .ok()

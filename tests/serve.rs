@@ -601,6 +601,32 @@ fn a_script_cannot_reach_the_servers_own_program_by_naming_it_as_its_interpreter
 }
 
 #[test]
+fn a_program_is_refused_in_a_session_as_it_is_outside_one() {
+    for world in TIERS.map(World::on) {
+        let hidden = world.script(world.home.join("tool"), "#!/bin/sh");
+        world.file("plain", "");
+        world.set_up(text(&hidden));
+        let (_server, mut client) = serve(&world, &[]);
+        let session = client.session(json!({}));
+        for (program, status) in
+            [(text(&hidden), 126), ("./plain", 126), ("/usr", 126), ("./no", 127), ("no", 127)]
+        {
+            let [within, alone] = [&session["session"], &Value::Null].map(|session| {
+                let result =
+                    &client.call("run", json!({"argv": [program], "session": session}))["result"];
+                json!([
+                    result["exit_status"],
+                    result["report"]["error"]["kind"],
+                    result["report"]["denials"]
+                ])
+            });
+            assert!(within == alone && within[0] == status, "{program}: {within} {alone}");
+        }
+        client.ok("true", session);
+    }
+}
+
+#[test]
 fn a_session_shares_its_loopback() {
     needs!("python3", "bash");
     let world = World::new();

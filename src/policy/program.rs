@@ -21,6 +21,12 @@ pub struct Program {
     pub is_script: bool,
 }
 
+impl Program {
+    fn at(path: PathBuf) -> Self {
+        Self { path, checked: None, is_pinned: false, is_script: false }
+    }
+}
+
 impl Policy {
     /// Finds the program called `name`. With `has_own_files`, the sandbox may already hold files
     /// that the host does not, in scratch or in a stage.
@@ -34,7 +40,7 @@ impl Policy {
         let path = exec::find(name, cwd, &self.env)?;
         let at =
             Resolver::default().resolve(&path).or_refuse(ErrorKind::NotRunnable, quoted(name))?;
-        let mut program = Program { path, checked: None, is_pinned: false, is_script: false };
+        let mut program = Program::at(path);
         let access = self.files.access(&at.path);
         let may_differ = access == Some(Access::Scratch)
             || access == Some(Access::Write) && (self.is_staged || at.node.is_none());
@@ -68,6 +74,15 @@ impl Policy {
                 Some(digest::of_file(&at.path).or_refuse(ErrorKind::NotRunnable, quoted(name))?);
         }
         Ok(program)
+    }
+
+    /// The program called `name`, unexamined, if nothing but the walls decides whether it may run.
+    /// Looking at it could then only explain their refusal, which can wait until there is one.
+    pub(crate) fn program_left_to_walls(&self, name: &OsStr, cwd: &Path) -> Option<Program> {
+        // On macOS the walls' refusal comes from sandbox-exec, after the command has started.
+        let is_plain =
+            cfg!(target_os = "linux") && self.exec.allow.is_none() && self.exec.pins.is_empty();
+        is_plain.then(|| exec::find(name, cwd, &self.env).ok().map(Program::at))?
     }
 
     /// Fails unless this ceiling can read every program that a request lists or pins. Resolving

@@ -1,4 +1,4 @@
-//! One command's pipes and events socket, made while a server is idle: making them is a fifth of
+//! One command's pipes and events socket, made while a server is idle: making them is a sixth of
 //! what a command in a session waits for. Only a process that calls [`stock`] ever holds any.
 
 use crate::sync::lock;
