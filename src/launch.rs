@@ -101,7 +101,7 @@ impl Invocation {
             .as_ref()
             .filter(|_| self.session.is_some())
             .map_or(policy.cwd.clone(), |dir| policy.cwd.join(dir));
-        // Examining it is a fifth of what a session's command waits for, and a refusal costs little there.
+        // In a session a refusal wastes no sandbox, so the program is examined only to explain one.
         let unexamined = (self.session.is_some() && !self.needs_digest(records))
             .then(|| policy.program_left_to_walls(&self.argv[0], &cwd))
             .flatten();

@@ -1,5 +1,5 @@
-//! One command's pipes and events socket, made while a server is idle: making them is a sixth of
-//! what a command in a session waits for. Only a process that calls [`stock`] ever holds any.
+//! One command's pipes and events socket, made while a server is idle: making them is a tenth of
+//! what a session adds to a command. Only a process that calls [`stock`] ever holds any.
 
 use crate::sync::lock;
 use std::io::{self, PipeReader, PipeWriter};
