@@ -133,14 +133,17 @@ def show(name: str, times: Times, peers: Peers) -> None:
 def busy_workspace(stockade: Path) -> None:
     """Warm runs that each follow a change to the workspace, against ones in a still workspace."""
     with raw_server(stockade) as busy, checkout(), raw_server(stockade) as still:
-        names, run = itertools.count(), still.runs()
-        busy_run, workspace = busy.runs(), Path(f"/proc/{busy.pid}/cwd")
+        names = itertools.count()
 
-        def after_write(task: Task, directory: Path) -> Task:
-            return lambda: ((directory / str(next(names))).touch(), task())
+        def write_and_run(directory: Path, run: Task) -> None:
+            (directory / str(next(names))).touch()
+            run()
 
         Path("below").mkdir()
-        tasks = {"busy": after_write(busy_run, workspace), "still": after_write(run, Path("below"))}
+        tasks = {
+            "busy": partial(write_and_run, Path(f"/proc/{busy.pid}/cwd"), busy.runs()),
+            "still": partial(write_and_run, Path("below"), still.runs()),
+        }
         times = interleave(tasks, ROUNDS, PAUSE)
     row("warm run after a write to the workspace / none", f"{times['busy'] / times['still']:.2f}x")
 
