@@ -9,7 +9,7 @@ use std::path::Path;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub struct Cgroup {
     pub path: CString,
     pub settings: Vec<(&'static CStr, String)>,

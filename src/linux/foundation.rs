@@ -20,7 +20,7 @@ use std::sync::{Mutex, Once};
 pub const BORN_INTO: i32 = libc::CLONE_NEWUSER | libc::CLONE_NEWPID;
 
 /// What must be settled before init exists.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub struct Ground {
     pub has_namespaces: bool,
     pub has_own_network: bool,

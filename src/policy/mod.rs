@@ -29,7 +29,7 @@ pub(crate) use network::Network;
 pub(crate) use path_map::PathMap;
 pub(crate) use program::Program;
 pub(crate) use question::Question;
-pub(crate) use witness::{Evidence, SETTLING};
+pub(crate) use witness::{Evidence, Lack, SETTLING};
 
 use crate::error::{Context, ErrorKind, Result};
 use crate::profile::{self, Digest, GitAccess, Guarantee, Layer, Limit, Origin, Reference};

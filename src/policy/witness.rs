@@ -107,9 +107,17 @@ pub fn give_up() {
     GATHERING.take();
 }
 
+/// Why there is no evidence.
+#[derive(Debug, PartialEq)]
+pub enum Lack {
+    GivenUp,
+    /// Something changed too lately, so a later attempt may succeed.
+    Unsettled,
+}
+
 impl Evidence {
     /// Runs `resolve`, and gives what it rested on, unless that cannot be relied on.
-    pub fn gather<T>(resolve: impl FnOnce() -> T) -> (T, Option<Self>) {
+    pub fn gather<T>(resolve: impl FnOnce() -> T) -> (T, Result<Self, Lack>) {
         let began = SystemTime::now();
         GATHERING.set(Some(Self::default()));
         let resolved = resolve();
@@ -119,7 +127,12 @@ impl Evidence {
             *lock(&noted.state) = state;
             state.is_some()
         };
-        (resolved, GATHERING.take().filter(|evidence| evidence.0.iter().all(stood_still)))
+        let evidence = match GATHERING.take() {
+            Some(evidence) if evidence.0.iter().all(stood_still) => Ok(evidence),
+            Some(_) => Err(Lack::Unsettled),
+            None => Err(Lack::GivenUp),
+        };
+        (resolved, evidence)
     }
 
     pub fn still_holds(&self) -> bool {
@@ -138,7 +151,7 @@ mod tests {
         let attempt = |_| {
             std::thread::sleep(std::time::Duration::from_millis(25));
             let (resolved, evidence) = Evidence::gather(&resolve);
-            Some((resolved, evidence?))
+            Some((resolved, evidence.ok()?))
         };
         (0..2000).find_map(attempt).expect("a quiet moment")
     }
@@ -156,7 +169,7 @@ mod tests {
             std::thread::sleep(std::time::Duration::from_millis(25));
             reading(&link);
         });
-        assert!(evidence.is_none());
+        assert_eq!(evidence.unwrap_err(), Lack::Unsettled);
     }
 
     #[test]

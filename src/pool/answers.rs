@@ -2,7 +2,7 @@
 
 use super::mounts::Mounts;
 use crate::error::Result;
-use crate::policy::{Evidence, Policy, Question, SETTLING};
+use crate::policy::{Evidence, Lack, Policy, Question, SETTLING};
 use crate::sync::lock;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -39,7 +39,7 @@ impl Answers {
         }
     }
 
-    /// Gives `question` back if its answer cannot be remembered.
+    /// Gives `question` back if its answer cannot be remembered yet.
     fn resolve(
         &self,
         question: Question,
@@ -48,8 +48,11 @@ impl Answers {
         let (policy, evidence) = Evidence::gather(|| question.answer());
         let (policy, mut known) = (Arc::new(policy?), lock(&self.known));
         known.retain(|it| it.question != question);
-        let Some(evidence) = evidence.filter(|_| !policy.is_staged) else {
-            return Ok((policy, Some(question)));
+        let evidence = match evidence {
+            _ if policy.is_staged => return Ok((policy, None)),
+            Err(Lack::GivenUp) => return Ok((policy, None)),
+            Err(Lack::Unsettled) => return Ok((policy, Some(question))),
+            Ok(evidence) => evidence,
         };
         known.truncate(MAX_ANSWERS - 1);
         known.push_front(Answer { question, generation, evidence, policy: policy.clone() }.into());

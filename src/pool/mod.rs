@@ -97,7 +97,7 @@ impl Pool {
     pub(crate) fn take(&self, policy: &Policy, setup: &Setup) -> Option<(Enclosure, Outlets)> {
         let (anchors, mut waiting) = (anchors(policy), lock(&self.shelf.waiting));
         let generation = self.shelf.mounts.generation();
-        // A stale one would keep a filesystem in use that the host has unmounted.
+        // One that was built before the host's mounts changed shows the old ones.
         waiting.retain(|it| it.generation == generation);
         let fits = |it: &Waiting| {
             it.anchors == anchors
