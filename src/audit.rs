@@ -1,7 +1,7 @@
 //! The audit log: JSON Lines, with a record as each run starts and ends.
 
 use crate::error::{Context, ErrorKind, Result};
-use crate::policy::{Policy, Program, refuse_planted_links};
+use crate::policy::{Policy, Program};
 use crate::report::{ProgramRecord, Report};
 use crate::scrub::Scrubber;
 use crate::text::quoted;
@@ -11,7 +11,7 @@ use std::ffi::OsString;
 use std::fs::{File, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -41,8 +41,7 @@ pub struct Audit {
 /// Opens the log at `path`, making it if need be.
 pub fn open(path: &Path) -> Result<File> {
     let open = || {
-        refuse_planted_links(path)?;
-        let file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
+        let file = crate::record_file::append(path)?;
         let meta = file.metadata()?;
         if meta.is_file() && meta.permissions().mode() & 0o177 != 0 {
             file.set_permissions(Permissions::from_mode(0o600))?;

@@ -79,8 +79,8 @@ impl Invocation {
         records.stage = None;
         if !records.has_policy {
             records.scrubber = match &self.session {
-                Some(session) => Scrubber::of(&session.policy, self.env.values()),
-                None => self.sandbox.scrubber_before_policy(self.env.values()),
+                Some(session) => Scrubber::of(&session.policy, &self.env),
+                None => self.sandbox.scrubber_before_policy(&self.env),
             };
         }
         records.close(&mut report);
@@ -195,7 +195,8 @@ impl Invocation {
             return Err(ErrorKind::Usage.because("an argument or a variable has a NUL in it"));
         }
         if let Some(session) = &self.session {
-            records.scrubber = Scrubber::of(&session.policy, self.env.values());
+            records.scrubber = Scrubber::of(&session.policy, &self.env);
+            session.policy.admit_session_variables(&self.env)?;
             return Ok(session.policy.clone());
         }
         records.stage = sandbox.stage.as_deref().map(Stage::open_or_create).transpose()?;
@@ -205,8 +206,8 @@ impl Invocation {
         sandbox.request.cwd = self.cwd.clone().or(sandbox.request.cwd);
         sandbox.request.pin = self.sha256.map(|digest| (self.argv[0].clone(), digest));
         sandbox.rules.env.set.extend(self.env.clone());
-        let policy = sandbox.resolve_shared()?;
-        records.scrubber = Scrubber::of(&policy, [].iter());
+        let policy = sandbox.resolve_to_run()?;
+        records.scrubber = Scrubber::of(&policy, &BTreeMap::new());
         Ok(policy)
     }
 
@@ -322,12 +323,13 @@ impl Launched {
             outputs = outputs.map(|bytes| self.records.scrubber.bytes(&bytes));
         }
         self.records.close(&mut report);
+        let is_poolable = instance.enclosure.isolation() == crate::Isolation::Namespaces;
         let [stdout, stderr] = outputs;
         (
             Output { report, stdout, stderr },
             Aftermath {
                 _remains: remains,
-                restock: self.restock.map(|restock| (restock, instance)),
+                restock: self.restock.filter(|_| is_poolable).map(|restock| (restock, instance)),
             },
         )
     }

@@ -16,6 +16,7 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
 
 // A module imports only from those above it.
+mod accounts;
 mod error;
 mod sync;
 pub mod text;
@@ -31,6 +32,7 @@ mod plan;
 mod sys;
 
 mod journal;
+mod record_file;
 mod scrub;
 
 #[cfg(target_os = "linux")]

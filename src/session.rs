@@ -41,7 +41,7 @@ impl Sandbox {
                 .because("a session cannot be staged; stage each run to the same directory"));
         }
         self.audit.as_deref().map(crate::audit::open).transpose()?;
-        let policy = Arc::new(self.resolve()?);
+        let policy = self.resolve_to_run()?;
         let setup = Arc::new(crate::plan::Setup {
             is_for_session: true,
             layers: self.layers(&policy, None)?,
@@ -102,18 +102,9 @@ impl Session {
         command
     }
 
-    /// The session's policy, which is under its ceiling, is the ceiling of its commands' variables.
+    /// Fails unless a command in this session may set `variables`.
     pub(crate) fn admit_variables(&self, variables: &BTreeMap<String, String>) -> Result<()> {
-        variables.iter().try_for_each(|(name, value)| {
-            if name.is_empty() || name.contains('=') {
-                return Err(ErrorKind::Usage.because("a variable's name is empty or has = in it"));
-            }
-            self.instance.policy.admit_variable(
-                name.as_ref(),
-                value.as_ref(),
-                format!("env {name}"),
-            )
-        })
+        self.instance.policy.admit_session_variables(variables)
     }
 
     /// Whether it has expired, or been ended for passing a limit.

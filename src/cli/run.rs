@@ -66,12 +66,7 @@ fn label(text: &str) -> std::result::Result<(String, String), &'static str> {
 
 /// Opens a file that stockade writes a record to.
 pub fn create_record(path: &Path) -> Result<File> {
-    // /dev/stdout may be a file that already holds something.
-    let is_stream = path.starts_with("/dev") || path.starts_with("/proc");
-    let open = |()| {
-        File::options().create(true).write(true).append(is_stream).truncate(!is_stream).open(path)
-    };
-    let file = crate::policy::refuse_planted_links(path).and_then(open);
+    let file = crate::record_file::create(path);
     file.or_refuse(ErrorKind::Usage, format_args!("cannot write {}", quoted(path)))
 }
 

@@ -99,7 +99,7 @@ impl Enclosure {
     }
 
     fn store(&self, id: u64, profile: &str) -> io::Result<PathBuf> {
-        let dir = self.profiles.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let dir = &self.profiles;
         let file = dir.join(format!("{id}.sb"));
         fs::create_dir_all(dir)?;
         fs::write(&file, profile).map(|()| file)

@@ -41,7 +41,7 @@ pub struct Enclosure {
     kept: Vec<Guarantee>,
     mark: Mark,
     /// Where long profiles are stored. No run can write there.
-    profiles: Option<PathBuf>,
+    profiles: PathBuf,
     /// The inner side of the private terminal.
     terminal: Option<OwnedFd>,
     warden: Helper,
@@ -124,8 +124,8 @@ impl Enclosure {
         }
         let scratch = seatbelt::needs_scratch(policy).then(make_scratch).transpose()?;
         surroundings.scratch = scratch.as_ref().map(|dir| dir.path().to_owned());
-        let profiles = cache::directory().map(|dir| dir.join(&mark.name));
-        let made = Vec::from_iter(surroundings.scratch.iter().chain(&profiles).cloned());
+        let profiles = cache::directory().join(&mark.name);
+        let made = Vec::from_iter(surroundings.scratch.iter().chain([&profiles]).cloned());
         let ((control, lifeline), mut room) = (UnixStream::pair()?, Mark::room());
         let pid = darwin::fork(|| warden::main(&lifeline, &mark, &mut room, &made))?;
         // From here on it is the warden's to remove.

@@ -12,10 +12,10 @@ use std::time::SystemTime;
 const WORTH_REMEMBERING: u64 = 32 << 10;
 
 /// Every policy keeps runs from writing here.
-pub fn directory() -> Option<PathBuf> {
+pub fn directory() -> PathBuf {
     let configured = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let base = configured.filter(|path| path.is_absolute());
-    Some(base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("stockade"))
+    base.unwrap_or_else(|| crate::accounts::home_dir().join(".cache")).join("stockade")
 }
 
 /// What `learn` makes of `file`, which is open at `path`, and which file in which state that was.
@@ -34,8 +34,7 @@ pub fn recall_or(
             hex::encode(&digest::of_bytes(path.as_os_str().as_encoded_bytes()).0[..16])
         )
     };
-    let entry =
-        (meta.len() >= WORTH_REMEMBERING).then(directory).flatten().map(|dir| dir.join(name()));
+    let entry = (meta.len() >= WORTH_REMEMBERING).then(|| directory().join(name()));
     let state = format!("{} {} {} {} ", node.device, node.inode, meta.len(), node.stamp);
     let recall = |entry| {
         Some(

@@ -5,6 +5,7 @@ use super::files::{Access, Rule};
 use crate::error::{Error, ErrorKind, Result};
 use crate::profile::{GitAccess, Guarantee, Origin};
 use crate::text::quoted;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fmt::Display;
 
@@ -133,13 +134,22 @@ impl Policy {
         Ok(())
     }
 
-    /// Fails unless this policy, as a ceiling, lets the rule `asked` set `name` to `value`.
-    pub(crate) fn admit_variable(
+    /// A session's policy, which is under its ceiling, is the ceiling of its commands' variables.
+    pub(crate) fn admit_session_variables(
         &self,
-        name: &OsStr,
-        value: &OsStr,
-        asked: impl Display,
+        variables: &BTreeMap<String, String>,
     ) -> Result<()> {
+        for (name, value) in variables {
+            if name.is_empty() || name.contains('=') {
+                return Err(ErrorKind::Usage.because("a variable's name is empty or has = in it"));
+            }
+            self.admit_variable(name.as_ref(), value.as_ref(), format!("env {name}"))?;
+        }
+        Ok(())
+    }
+
+    /// Fails unless this policy, as a ceiling, lets the rule `asked` set `name` to `value`.
+    fn admit_variable(&self, name: &OsStr, value: &OsStr, asked: impl Display) -> Result<()> {
         let own = self.env.variables.get(name);
         if own.is_some_and(|it| it.value == value) {
             return Ok(());

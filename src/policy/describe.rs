@@ -95,6 +95,7 @@ impl Policy {
         warnings.extend(unenforced.map(|(path, rule)| {
             format!("{} does not exist, so {} has nothing to cover", quoted(path), rule.origin)
         }));
+        warnings.extend(self.files.unmatched.iter().map(|it| format!("{it} matches nothing")));
         warnings
     }
 

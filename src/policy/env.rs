@@ -36,6 +36,11 @@ impl Environment {
         for (index, name) in layer.profile.env.pass.iter().enumerate() {
             let origin = layer.origin("env.pass", index, name);
             check_name(name, &origin)?;
+            if name.contains([',', '{']) {
+                return Err(
+                    ErrorKind::Profile.because(format!("{origin}: give each name by itself"))
+                );
+            }
             let pattern = Pattern::new(name).or_refuse(ErrorKind::Profile, &origin)?;
             let prefix = name.split(['*', '?', '[']).next().unwrap_or_default();
             let candidates = caller.env.range(OsString::from(prefix)..);

@@ -75,6 +75,10 @@ pub struct Files {
     pub fixed_links: BTreeSet<PathBuf>,
     /// Restrictions on paths that do not exist, where there is nothing to mount over.
     pub absent: Vec<(PathBuf, Rule)>,
+    /// stockade's own files that have rules, but must be made before a run.
+    pub unmade: Vec<PathBuf>,
+    /// The user's restrictions whose patterns matched nothing.
+    pub unmatched: Vec<Origin>,
 }
 
 impl Files {

@@ -2,7 +2,6 @@
 
 use super::paths::{is_glob, is_missing};
 use super::witness::reading;
-use glob::Pattern;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -55,7 +54,7 @@ impl Globber {
                 }
             }
             [part, rest @ ..] if is_glob(part) => {
-                let pattern = Pattern::new(&part.to_string_lossy()).map_err(io::Error::other)?;
+                let pattern = super::patterns::compile(part).map_err(io::Error::other)?;
                 for (name, _) in self.list(&at)?.iter() {
                     // A name such as `[id]` may be meant as it stands.
                     if name == part || pattern.matches(&name.to_string_lossy()) {
@@ -79,7 +78,7 @@ impl Globber {
         };
         let listing: Listing = match reading(dir).read_dir() {
             Ok(entries) => entries.map(describe).collect::<io::Result<_>>()?,
-            Err(error) if is_missing(&error) || !could_be_opened_up(dir) => Rc::new([]),
+            Err(error) if is_missing(&error) || is_sealed(dir) => Rc::new([]),
             Err(error) => return Err(io::Error::other(format!("{}: {error}", dir.display()))),
         };
         self.entries += listing.len();
@@ -89,6 +88,11 @@ impl Globber {
         self.listings.insert(dir.to_owned(), listing.clone());
         Ok(listing)
     }
+}
+
+/// Whether nothing in `dir`, which cannot be listed, can be reached by its name either.
+fn is_sealed(dir: &Path) -> bool {
+    !could_be_opened_up(dir) && rustix::fs::access(dir, rustix::fs::Access::EXEC_OK).is_err()
 }
 
 /// Whether the directory that blocks the way to `path` is the caller's. A run could close such a

@@ -2,15 +2,17 @@
 
 use super::files::{Access, Files, Rule};
 use super::globs::{Globber, could_be_opened_up};
+use super::links::{self, Suspicion, WritableTrees};
 use super::paths::{Kind, Resolved, Resolver, is_glob, is_within};
 use super::witness::{give_up, reading};
-use super::{Caller, PathMap};
+use super::{Caller, patterns};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::profile::{Layer, Origin};
 use crate::text::quoted;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 const WHOLE: &str = "the grant of /";
 
@@ -36,6 +38,9 @@ impl Wanted {
         match (self.access, self.at.node.map(|node| node.kind)) {
             _ if is_within(&self.at.path, "/proc".as_ref()) => {
                 Some("is in /proc, which is the run's own")
+            }
+            _ if self.at.path.as_os_str() == "/dev" && self.access != Deny => {
+                Some("is the run's own; name the devices in it that you mean")
             }
             (Deny | Protect, _) | (Scratch, None | Some(Directory)) => None,
             (Scratch, _) => Some("is not a directory"),
@@ -63,27 +68,30 @@ pub struct Grants<'a> {
     globber: Globber,
     wanted: Vec<Wanted>,
     /// Trees where a run, this one or an earlier one, may have planted a link.
-    untrusted: PathMap<()>,
+    untrusted: WritableTrees<'a>,
+    unmatched: Vec<Origin>,
     /// Paths that no rule may leave more open than this.
     reserved: Vec<Wanted>,
 }
 
 impl<'a> Grants<'a> {
     pub fn new(caller: &'a Caller, cwd: &'a Path) -> Self {
-        let workspaces = [cwd, &caller.cwd].into_iter().filter(|dir| caller.can_be_workspace(dir));
+        let mut untrusted = WritableTrees::new(caller);
+        untrusted.add_workspace(cwd);
         Self {
             caller,
             cwd,
             resolver: Resolver::default(),
             globber: Globber::default(),
             wanted: Vec::with_capacity(128),
-            untrusted: workspaces.map(|dir| (dir.to_owned(), ())).collect(),
+            untrusted,
+            unmatched: Vec::new(),
             reserved: Vec::new(),
         }
     }
 
     pub fn is_untrusted(&self, path: &Path) -> bool {
-        self.untrusted.nearest(path).is_some()
+        self.untrusted.contains(path)
     }
 
     pub fn add_layer(&mut self, layer: &Layer) -> Result<()> {
@@ -133,28 +141,125 @@ impl<'a> Grants<'a> {
             return Err(ErrorKind::Policy.because(format!("{origin}: {cause}")));
         }
         let restricts = matches!(access, Access::Deny | Access::Protect);
-        let (base, rest) = match text.strip_prefix(b"$").filter(|_| optional || restricts) {
-            Some(named) => {
-                let name = named.split(|&byte| byte == b'/').next().unwrap_or_default();
-                let rest =
-                    Path::new(OsStr::from_bytes(named)).strip_prefix(OsStr::from_bytes(name));
-                let value = self.caller.env.get(OsStr::from_bytes(name)).map(Path::new);
-                // A variable must not open the whole home, nor narrow a venv in the workspace.
-                let fits = |dir: &&Path| {
-                    let real = reading(dir).canonicalize().unwrap_or_default();
-                    restricts || self.caller.can_be_workspace(&real) && !real.starts_with(self.cwd)
-                };
-                match value.filter(|dir| dir.is_absolute()).filter(fits) {
-                    Some(dir) => (dir, rest.unwrap_or(Path::new(""))),
-                    None => return Ok(Vec::new()),
+        let literal = self.caller.absolute(entry, self.cwd);
+        if !optional && !restricts {
+            return Ok(vec![literal]);
+        }
+        if origin.is_built_in() {
+            return self.expand_one(entry, restricts, origin);
+        }
+        // A file may really have a name that looks like a pattern.
+        let is_there = reading(&literal).symlink_metadata().is_ok();
+        let mut paths = Vec::new();
+        match self.expand_all(entry, restricts, origin) {
+            Ok(expanded) => paths = expanded,
+            Err(_) if is_there && !is_glob(entry.as_os_str()) => {}
+            Err(error) => return Err(error),
+        }
+        if is_there && !paths.contains(&literal) {
+            paths.push(literal);
+        }
+        if restricts && paths.is_empty() {
+            self.unmatched.push(origin.clone());
+        }
+        Ok(paths)
+    }
+
+    /// Expands a pattern that the user wrote.
+    fn expand_all(
+        &mut self,
+        entry: &Path,
+        restricts: bool,
+        origin: &Origin,
+    ) -> Result<Vec<PathBuf>> {
+        let refusal = |cause| ErrorKind::Policy.because(format!("{origin}: {cause}"));
+        let mut paths = Vec::new();
+        for pattern in patterns::expand_braces(entry.as_os_str()).map_err(refusal)? {
+            if let Some(cause) = patterns::problem(&pattern) {
+                return Err(refusal(cause));
+            }
+            paths.extend(self.expand_one(pattern.as_ref(), restricts, origin)?);
+        }
+        Ok(paths)
+    }
+
+    /// Expands the variable and the globs of a pattern that has no braces.
+    fn expand_one(
+        &mut self,
+        pattern: &Path,
+        restricts: bool,
+        origin: &Origin,
+    ) -> Result<Vec<PathBuf>> {
+        let (bases, rest) = match split_variable(pattern) {
+            Some((name, rest)) => (self.directories_in(name, restricts, origin)?, rest),
+            None => {
+                let (base, rest) = self.caller.split(pattern, self.cwd);
+                (vec![base.to_owned()], rest)
+            }
+        };
+        let mut paths = Vec::new();
+        for base in bases {
+            if is_glob(rest.as_os_str()) {
+                paths
+                    .extend(self.globber.expand(&base, rest).or_refuse(ErrorKind::Policy, origin)?);
+            } else {
+                paths.push(base.join(rest).components().collect());
+            }
+        }
+        Ok(paths)
+    }
+
+    /// The places that the variable `name` stands for in a rule.
+    fn directories_in(
+        &self,
+        name: &OsStr,
+        restricts: bool,
+        origin: &Origin,
+    ) -> Result<Vec<PathBuf>> {
+        let Some(value) = self.caller.env.get(name).filter(|value| !value.is_empty()) else {
+            if restricts && !origin.is_built_in() {
+                let cause = "that variable is not set, so the rule would cover nothing";
+                return Err(ErrorKind::Policy.because(format!("{origin}: {cause}")));
+            }
+            return Ok(Vec::new());
+        };
+        if restricts {
+            // It may be a list, as KUBECONFIG is.
+            let listed = std::env::split_paths(value).filter(|it| it.as_os_str() != value);
+            let named = listed.chain([value.into()]).filter(|it| !it.as_os_str().is_empty());
+            return Ok(named.map(|path| self.caller.absolute(&path, self.cwd)).collect());
+        }
+        // A variable must not open the whole home, nor narrow a venv in the workspace.
+        let dir = Path::new(value);
+        let real = dir.is_absolute().then(|| reading(dir).canonicalize().ok()).flatten();
+        let fits =
+            |real: &PathBuf| self.caller.can_be_workspace(real) && !real.starts_with(self.cwd);
+        Ok(Vec::from_iter(real.filter(fits).map(|_| dir.to_owned())))
+    }
+
+    /// Denies the credential stores of each other home that a grant would show.
+    pub fn deny_other_homes_credentials(&mut self, layers: &[Arc<Layer>]) -> Result<()> {
+        let mut homes = Vec::new();
+        for wanted in &self.wanted {
+            let is_directory = wanted.at.node.is_some_and(|node| node.kind == Kind::Directory);
+            let is_grant = matches!(wanted.access, Access::Read | Access::Write);
+            if is_grant && is_directory && !wanted.origin.is_from("system") {
+                homes.extend(self.caller.homes.around(&wanted.at.path, &mut self.resolver));
+            }
+        }
+        homes.retain(|home| *home != self.caller.home);
+        homes.sort();
+        homes.dedup();
+        for layer in layers.iter().filter(|it| it.origin("", 0, "").is_from("credentials")) {
+            for (index, entry) in layer.profile.filesystem.deny.iter().enumerate() {
+                let Ok(store) = entry.strip_prefix("~") else { continue };
+                for home in &homes {
+                    let origin = layer.origin("filesystem.deny", index, entry);
+                    self.add(&home.join(store), Access::Deny, origin, false)?;
                 }
             }
-            None => self.caller.split(entry, self.cwd),
-        };
-        if (optional || restricts) && is_glob(rest.as_os_str()) {
-            return self.globber.expand(base, rest).or_refuse(ErrorKind::Policy, origin);
         }
-        Ok(vec![base.join(rest)])
+        Ok(())
     }
 
     /// Asks for `access` to the absolute `path`.
@@ -189,7 +294,7 @@ impl<'a> Grants<'a> {
         match wanted.misfit() {
             Some(_) if optional => return Ok(()),
             Some(cause) => return Err(wanted.refusal(cause)),
-            None if access == Access::Write => self.untrusted.insert(wanted.at.path.clone(), ()),
+            None if access == Access::Write => self.untrusted.add(&wanted.at.path),
             None => {}
         }
         self.wanted.push(wanted);
@@ -216,16 +321,16 @@ impl<'a> Grants<'a> {
     }
 
     pub fn settle(mut self) -> Result<Files> {
-        let mut files = Files::default();
+        let mut files =
+            Files { unmatched: std::mem::take(&mut self.unmatched), ..Files::default() };
         let (mut protected, mut diverted, mut scratch) = (Vec::new(), Vec::new(), Vec::new());
         // The root comes last, so that a rule for a directory at the top is the more specific.
         self.wanted.sort_by_key(|wanted| wanted.at.path.as_os_str() == "/");
         for wanted in std::mem::take(&mut self.wanted) {
-            let through_untrusted = wanted.at.links.iter().any(|(link, _)| self.is_untrusted(link));
             match wanted.access {
                 Access::Protect => protected.push(wanted),
                 Access::Deny => restrict(&mut files, wanted),
-                _ if through_untrusted => diverted.push(wanted),
+                _ if self.planted_link(&wanted).is_some() => diverted.push(wanted),
                 Access::Scratch => scratch.push(wanted),
                 _ => grant(&mut files, wanted)?,
             }
@@ -244,11 +349,9 @@ impl<'a> Grants<'a> {
             if wanted.access == Access::Scratch
                 || !standing.is_some_and(|it| it.includes(wanted.access))
             {
-                if !wanted.optional {
-                    return Err(wanted.refusal(
-                        "is reached through a link that a run could have made; \
-                         if you mean it, grant it by this path",
-                    ));
+                if let Some(link) = self.planted_link(&wanted).filter(|_| !wanted.optional) {
+                    let cause = links::explain(link, &wanted.at);
+                    return Err(ErrorKind::Policy.because(format!("{}: it {cause}", wanted.origin)));
                 }
                 continue;
             }
@@ -262,6 +365,12 @@ impl<'a> Grants<'a> {
         self.reserved.drain(..).for_each(|wanted| reserve(&mut files, wanted));
         self.add_empty_directories(&mut files);
         Ok(files)
+    }
+
+    fn planted_link<'b>(&self, wanted: &'b Wanted) -> Option<&'b Path> {
+        let is_default = wanted.origin.is_built_in();
+        let suspicion = if is_default { Suspicion::ThisRun } else { Suspicion::Checkouts };
+        self.untrusted.planted_link(&wanted.at, suspicion)
     }
 
     fn add_empty_directories(&self, files: &mut Files) {
@@ -281,6 +390,14 @@ impl<'a> Grants<'a> {
         }
         files.links.extend(self.caller.home_links.iter().cloned());
     }
+}
+
+/// The name of the variable that `pattern` starts with, as `$NAME` or `${NAME}`, and the rest.
+fn split_variable(pattern: &Path) -> Option<(&OsStr, &Path)> {
+    let mut parts = pattern.iter();
+    let name = parts.next()?.as_bytes().strip_prefix(b"$")?;
+    let braced = name.strip_prefix(b"{").and_then(|name| name.strip_suffix(b"}"));
+    Some((OsStr::from_bytes(braced.unwrap_or(name)), parts.as_path()))
 }
 
 fn grant(files: &mut Files, wanted: Wanted) -> Result<()> {
@@ -318,7 +435,7 @@ fn restrict(files: &mut Files, wanted: Wanted) {
     }
 }
 
-fn reserve(files: &mut Files, mut wanted: Wanted) {
+fn reserve(files: &mut Files, wanted: Wanted) {
     let path = wanted.at.path.clone();
     let open = |access: Access| access.shows_host() && access < wanted.access;
     let is_open =
@@ -328,14 +445,21 @@ fn reserve(files: &mut Files, mut wanted: Wanted) {
             (rule.access, rule.origin) = (wanted.access, wanted.origin.clone());
         }
     }
-    if files.access(&path).is_some_and(is_open) {
-        // One of stockade's own directories: if it is not made now, the run could make it.
-        if wanted.at.node.is_none() && std::fs::create_dir_all(&path).is_ok() {
-            give_up();
-            wanted.at.node = path.metadata().ok().as_ref().map(Into::into);
-        }
+    let is_exposed = files.access(&path).is_some_and(is_open);
+    if is_exposed && wanted.at.node.is_none() && could_be_made(&path) {
+        give_up();
+        files.add(path.clone(), wanted.rule());
+        files.unmade.push(path);
+    } else if is_exposed {
         restrict(files, wanted);
     } else {
         files.fixed_links.extend(wanted.at.links.into_iter().map(|(link, _)| link));
     }
+}
+
+fn could_be_made(path: &Path) -> bool {
+    let nearest = path.ancestors().find(|dir| dir.exists());
+    nearest.is_some_and(|dir| {
+        dir.is_dir() && rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok()
+    })
 }

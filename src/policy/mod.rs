@@ -12,10 +12,13 @@ pub(crate) mod git;
 pub(crate) mod git_index;
 mod globs;
 mod grants;
+mod homes;
 mod judge;
+pub(crate) mod links;
 mod network;
 mod path_map;
 pub(crate) mod paths;
+mod patterns;
 mod program;
 mod question;
 mod witness;
@@ -25,6 +28,7 @@ pub(crate) use env::Environment;
 pub(crate) use files::{Access, Files, Rule};
 pub(crate) use judge::{GENERATED_FILES, MACHINE_FACTS, is_often_probed};
 pub use judge::{Operation, Verdict};
+pub(crate) use links::real_path_to_write as refuse_planted_links;
 pub(crate) use network::Network;
 pub(crate) use path_map::PathMap;
 pub(crate) use program::Program;
@@ -35,6 +39,8 @@ use crate::error::{Context, ErrorKind, Result};
 use crate::profile::{self, Digest, GitAccess, Guarantee, Layer, Limit, Origin, Reference};
 use crate::text::quoted;
 use grants::Grants;
+use homes::Homes;
+use links::{Suspicion, WritableTrees};
 use paths::{Kind, Resolver};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -43,6 +49,11 @@ use std::sync::Arc;
 
 /// The origin of the rules that keep a run from changing profiles, records and stockade itself.
 pub(crate) const OWN_FILES: &str = "stockade's own files";
+
+/// Where stockade keeps the user's profiles, and its cache.
+fn own_directories() -> [PathBuf; 2] {
+    [profile::config_dir(), cache::directory()]
+}
 
 pub(crate) type Variables = BTreeMap<OsString, OsString>;
 
@@ -53,6 +64,7 @@ pub(crate) struct Caller {
     pub cwd: PathBuf,
     pub home: PathBuf,
     home_links: Vec<(PathBuf, PathBuf)>,
+    homes: Homes,
     /// The real home, when `home` is a decoy. Toolchains are found in both.
     real_home: Option<PathBuf>,
     pub env: Arc<Variables>,
@@ -62,14 +74,17 @@ pub(crate) struct Caller {
 impl Caller {
     /// The calling process, on a host with `memory` bytes. Its variables are read unless given.
     pub fn current(memory: u64, env: Option<Arc<Variables>>) -> Result<Self> {
-        let home = std::env::home_dir().filter(|home| home.is_absolute());
-        let home = home.ok_or_else(|| ErrorKind::Policy.because("HOME is not an absolute path"))?;
+        let home = crate::accounts::home_dir();
+        if !home.is_absolute() {
+            return Err(ErrorKind::Policy.because("HOME is not an absolute path"));
+        }
         let found = Resolver::default().resolve(&home);
         let (home, home_links) =
             found.map_or((home, Vec::new()), |found| (found.path, found.links));
         let cwd = std::env::current_dir().unwrap_or_default();
         Ok(Self {
             cwd,
+            homes: Homes::of_host(&home),
             home,
             home_links,
             real_home: None,
@@ -81,6 +96,7 @@ impl Caller {
     /// The same caller with another home and working directory, both real paths.
     pub fn moved_to(mut self, home: &Path, cwd: &Path) -> Self {
         Arc::make_mut(&mut self.env).insert("HOME".into(), home.into());
+        self.homes.add(home);
         Self {
             cwd: cwd.into(),
             home: home.into(),
@@ -90,9 +106,9 @@ impl Caller {
         }
     }
 
-    /// False for `/`, the home directory and its ancestors.
+    /// False for `/`, anyone's home directory and its ancestors.
     pub fn can_be_workspace(&self, dir: &Path) -> bool {
-        !self.home.starts_with(dir)
+        !self.homes.holds_one(dir)
     }
 
     /// A profile's `path` as a directory to start from, and the rest.
@@ -117,35 +133,15 @@ impl Caller {
         }
         let cannot = format!("cannot work in {}", quoted(wanted.unwrap_or(&self.cwd)));
         let found = Resolver::default().resolve(&path).or_refuse(ErrorKind::Policy, &cannot)?;
-        let is_planted =
-            |link: &Path| self.can_be_workspace(&self.cwd) && link.starts_with(&self.cwd);
-        let cause = match found.node {
-            Some(_) if found.links.iter().any(|(link, _)| is_planted(link)) => {
-                "it is reached through a link that a run could have made; give its real path"
+        let cause = match WritableTrees::new(self).planted_link(&found, Suspicion::Checkouts) {
+            Some(link) if found.node.is_some() => format!("it {}", links::explain(link, &found)),
+            _ if found.node.is_some_and(|node| node.kind == Kind::Directory) => {
+                return Ok(found.path);
             }
-            Some(node) if node.kind == Kind::Directory => return Ok(found.path),
-            _ => "there is no such directory",
+            _ => "there is no such directory".into(),
         };
         Err(ErrorKind::Policy.because(format!("{cannot}: {cause}")))
     }
-}
-
-/// Fails if `path` is a link, or leads through one in the current workspace. A run could have left
-/// it there, to have stockade write where that run could not.
-pub(crate) fn refuse_planted_links(path: &Path) -> std::io::Result<()> {
-    let cwd = std::env::current_dir().unwrap_or_default();
-    let path = cwd.join(path);
-    let is_workspace = !std::env::home_dir().unwrap_or_default().starts_with(&cwd);
-    let is_link = path.is_symlink() && !path.starts_with("/dev") && !path.starts_with("/proc");
-    if is_link
-        || is_workspace
-            && Resolver::default().resolve(&path)?.links.iter().any(|it| it.0.starts_with(&cwd))
-    {
-        return Err(std::io::Error::other(
-            "it is reached through a link that a run could have made",
-        ));
-    }
-    Ok(())
 }
 
 /// Everything that a policy is resolved from.
@@ -305,10 +301,13 @@ impl Policy {
             grants.drop_restrictions();
             self.git.access = self.git.access.min(GitAccess::Read);
         } else {
+            grants.deny_other_homes_credentials(layers)?;
             let profiles = layers.iter().filter_map(|layer| layer.file.clone());
-            let own = [self.own_program.clone(), profile::config_dir(), cache::directory()];
-            for path in profiles.chain(own.into_iter().flatten()) {
+            for path in profiles.chain(self.own_program.clone()) {
                 grants.reserve(&self.caller.cwd.join(path), Access::Protect, OWN_FILES)?;
+            }
+            for dir in own_directories() {
+                grants.reserve(&dir, Access::Protect, OWN_FILES)?;
             }
             for path in &self.exec.named {
                 grants.reserve(path, Access::Protect, "an allowed or pinned program")?;
@@ -331,7 +330,7 @@ impl Policy {
             access
                 if access.is_readable()
                     && by_default
-                    && !self.caller.can_be_workspace(&self.cwd) =>
+                    && (!self.caller.can_be_workspace(&self.cwd) || self.is_in_a_home()) =>
             {
                 "that would open the whole home directory".into()
             }
@@ -341,6 +340,29 @@ impl Policy {
             "{} cannot be the workspace: {cause}. Change to a project's directory or pass --cwd DIR",
             quoted(&self.cwd)
         )))
+    }
+
+    /// Whether the working directory is a home that no account names. If it is one, its
+    /// credential stores have rules by now, so most directories need no closer look.
+    fn is_in_a_home(&self) -> bool {
+        self.files.below(&self.cwd).any(|(_, rule)| rule.origin.is_from("credentials"))
+            && homes::looks_lived_in(&self.cwd, &mut Resolver::default())
+    }
+
+    /// Makes those of stockade's own files that a run could otherwise make first. Returns whether
+    /// there were any: the policy must then be resolved again.
+    pub(crate) fn make_own_files(&self) -> Result<bool> {
+        let mut resolver = Resolver::default();
+        for path in &self.files.unmade {
+            let is_this = |dir: &PathBuf| resolver.resolve(dir).is_ok_and(|at| at.path == *path);
+            let made = if own_directories().iter().any(is_this) {
+                std::fs::create_dir_all(path)
+            } else {
+                std::fs::File::options().append(true).create(true).open(path).map(drop)
+            };
+            made.or_refuse(ErrorKind::Setup, format_args!("cannot make {}", quoted(path)))?;
+        }
+        Ok(!self.files.unmade.is_empty())
     }
 
     /// Whether there is a repository that the command may commit to.

@@ -136,7 +136,7 @@ impl Shelf {
             };
             // Without mounts, the rules are on whatever files there were at this moment.
             if built.0.isolation() != Isolation::Namespaces {
-                return;
+                continue;
             }
             let mut waiting = lock(&self.waiting);
             waiting.push_back(Waiting { policy, setup, anchors, generation, built });

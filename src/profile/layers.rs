@@ -2,6 +2,7 @@
 
 use super::origin::{Origin, Source};
 use super::{Profile, parse_toml, read_text};
+use crate::accounts::home_dir;
 use crate::error::{Error, ErrorKind, Result};
 use crate::text::{nearest, quoted};
 use std::borrow::Cow;
@@ -26,15 +27,15 @@ pub fn built_in_profiles() -> &'static [(&'static str, &'static str)] {
 }
 
 /// Where the user's own profiles are found by name.
-pub fn config_dir() -> Option<PathBuf> {
+pub fn config_dir() -> PathBuf {
     let configured = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
     let base = configured.filter(|path| path.is_absolute());
-    Some(base.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("stockade"))
+    base.unwrap_or_else(|| home_dir().join(".config")).join("stockade")
 }
 
 /// The name and path of each of the user's own profiles.
 pub fn user_profiles() -> Vec<(String, PathBuf)> {
-    let entries = config_dir().and_then(|dir| dir.read_dir().ok()).into_iter().flatten().flatten();
+    let entries = config_dir().read_dir().into_iter().flatten().flatten();
     let mut found: Vec<_> = entries
         .filter_map(|entry| {
             Some((entry.file_name().to_str()?.strip_suffix(".toml")?.to_owned(), entry.path()))
@@ -111,8 +112,8 @@ impl Reference {
 fn locate(wanted: &Path, base: &Path) -> Result<PathBuf> {
     let name = wanted.to_string_lossy();
     if Reference::is_path(&name) {
-        let in_home = wanted.strip_prefix("~").ok().zip(std::env::home_dir());
-        return Ok(in_home.map_or_else(|| base.join(wanted), |(rest, home)| home.join(rest)));
+        let in_home = wanted.strip_prefix("~").map(|rest| home_dir().join(rest));
+        return Ok(in_home.unwrap_or_else(|_| base.join(wanted)));
     }
     let own = user_profiles();
     if let Some((_, path)) = own.iter().find(|(known, _)| *known == name) {
@@ -127,12 +128,30 @@ fn locate(wanted: &Path, base: &Path) -> Result<PathBuf> {
     )))
 }
 
+/// The built-in profile would win, and the rules in the user's file would count for nothing.
+fn refuse_ambiguous(reference: &Reference) -> Result<()> {
+    let Reference::NameOrPath(name) = reference else { return Ok(()) };
+    if !BUILT_IN.iter().any(|(built_in, _)| name.as_os_str() == *built_in) {
+        return Ok(());
+    }
+    let own = config_dir().join(name).with_extension("toml");
+    if !own.exists() {
+        return Ok(());
+    }
+    Err(ErrorKind::Profile.because(format!(
+        "`{}` is a built-in profile, so it does not mean {}; rename that file, or give its path",
+        name.display(),
+        quoted(&own)
+    )))
+}
+
 /// Every layer that `references` stand for, lowest first.
 pub fn stack(references: &[Reference]) -> Result<Vec<Arc<Layer>>> {
     let load = |reference: &Reference| Layer::load(reference, Path::new(""));
     let named = |name: &str| load(&Reference::NameOrPath(name.into()));
     let mut stack = Stack { layers: vec![named("credentials")?], open: Vec::new() };
     for reference in references {
+        refuse_ambiguous(reference)?;
         stack.push(load(reference)?)?;
     }
     if stack.layers.iter().all(|layer| layer.profile.extends.is_none()) {

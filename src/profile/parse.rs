@@ -2,24 +2,44 @@
 
 use crate::error::{Context, ErrorKind, Result};
 use crate::text::{nearest, quoted};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use serde::de::DeserializeOwned;
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 pub const MAX_BYTES: u64 = 1 << 20;
 
+/// How long a FIFO is given to find a writer.
+const WRITER_TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+
 /// The text of a profile or suite.
 pub fn read_text(path: &Path) -> Result<String> {
-    let mut text = String::new();
-    // Not blocking on open, so that a FIFO with no writer cannot hang the launch.
-    rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY, 0.into())
-        .and_then(|file| rustix::fs::fcntl_setfl(&file, OFlags::empty()).map(|()| file))
-        .map_err(std::io::Error::from)
-        .and_then(|file| std::fs::File::from(file).take(MAX_BYTES + 1).read_to_string(&mut text))
+    let text = read_limited(path)
         .or_refuse(ErrorKind::Profile, format_args!("cannot read {}", quoted(path)))?;
     if text.len() as u64 > MAX_BYTES {
         return Err(ErrorKind::Profile.because(format!("{} is larger than 1 MiB", quoted(path))));
+    }
+    Ok(text)
+}
+
+fn read_limited(path: &Path) -> io::Result<String> {
+    // Not blocking on open, so that a FIFO with no writer cannot hang the launch.
+    let flags = OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
+    let file = File::from(rustix::fs::open(path, flags, 0.into())?);
+    let is_pipe = file.metadata()?.file_type().is_fifo();
+    if is_pipe {
+        poll(&mut [PollFd::new(&file, PollFlags::IN)], Some(&WRITER_TIMEOUT))?;
+    }
+    rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+    let mut text = String::new();
+    file.take(MAX_BYTES + 1).read_to_string(&mut text)?;
+    if is_pipe && text.is_empty() {
+        return Err(io::Error::other(
+            "it is a pipe that gave nothing: its writer is absent or failed, or it was read before",
+        ));
     }
     Ok(text)
 }

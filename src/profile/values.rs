@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::str::FromStr;
 use std::time::Duration;
 
-/// Reads a string or a whole number through `FromStr`.
+/// Reads a string or a number through `FromStr`.
 pub(super) struct Spelled<T>(pub &'static str, pub PhantomData<T>);
 
 impl<T: FromStr<Err = String>> Visitor<'_> for Spelled<T> {
@@ -23,6 +23,9 @@ impl<T: FromStr<Err = String>> Visitor<'_> for Spelled<T> {
         self.visit_str(&number.to_string())
     }
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
         self.visit_str(&number.to_string())
     }
 }
@@ -58,7 +61,7 @@ pub(super) use spelled;
 /// A length of time: `500ms`, `30s`, `1h30m`, or a number of seconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Span(pub Duration);
-spelled!(Span, "a time such as \"30s\"", ["string", "integer"]);
+spelled!(Span, "a time such as \"30s\"", ["string", "number"]);
 
 impl Span {
     const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -72,10 +75,13 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
-        // humantime reads a capital M as months, which nobody means here.
-        match humantime::parse_duration(&format!("{text}{unit}").to_lowercase()) {
-            Ok(span) if span >= Duration::from_millis(1) => Ok(Self(span)),
+        let span = match text.parse::<f64>() {
+            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+            // humantime reads a capital M as months, which nobody means here.
+            Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
+        };
+        match span {
+            Some(span) if span >= Duration::from_millis(1) => Ok(Self(span)),
             _ => Err(format!("{text:?} is not a time of 1ms or more; write it like \"30s\"")),
         }
     }
@@ -113,6 +119,8 @@ impl FromStr for Size {
             Some(percent) => {
                 percent.parse().ok().filter(|n| (1..=100).contains(n)).map(Self::PercentOfMemory)
             }
+            // With no unit it is in bytes, so a fraction shows that a unit was meant.
+            None if text.parse::<f64>().is_ok_and(|bytes| bytes.fract() != 0.0) => None,
             None => parse_size::Config::new().with_binary().parse_size(text).ok().map(Self::Bytes),
         };
         size.ok_or_else(|| format!("{text:?} is not a size; write it like \"512M\" or \"25%\""))
@@ -278,7 +286,7 @@ mod tests {
             assert_eq!(Size::Bytes(bytes).to_string(), text);
         }
         assert_eq!("1.5 GiB".parse(), Ok(Size::Bytes(3 << 29)));
-        for bad in ["", "-1", "5X", "0%", "101%", "1,5G"] {
+        for bad in ["", "-1", "5X", "0%", "101%", "1,5G", "1.5"] {
             assert!(bad.parse::<Size>().is_err(), "{bad}");
         }
     }

@@ -180,7 +180,7 @@ impl Sandbox {
 
     /// Has the pool build `count` sandboxes now, rather than after the first commands.
     pub fn warm_up(&self, count: usize) -> Result<()> {
-        let policy = Arc::new(self.resolve()?);
+        let policy = self.resolve_to_run()?;
         let setup = Arc::new(self.setup(&policy));
         let pools = std::iter::repeat_n(&self.pool, count)
             .flatten()

@@ -21,8 +21,14 @@ impl Sandbox {
         self.question(self.rules.clone())?.answer()
     }
 
+    /// The policy for a sandbox that is about to be built.
+    pub(crate) fn resolve_to_run(&self) -> Result<Arc<Policy>> {
+        let policy = self.resolve_shared()?;
+        if policy.make_own_files()? { self.resolve_shared() } else { Ok(policy) }
+    }
+
     /// Like [`Self::resolve`], but the pool may know that the last answer still holds.
-    pub(crate) fn resolve_shared(&self) -> Result<Arc<Policy>> {
+    fn resolve_shared(&self) -> Result<Arc<Policy>> {
         let Some(pool) = self.pool.as_ref().filter(|_| self.stage.is_none()) else {
             return self.resolve().map(Arc::new);
         };
@@ -86,10 +92,7 @@ impl Sandbox {
 
     /// For a refusal that comes before there is a policy: the variables that were asked for by
     /// flag, builder, request or any profile that can be read.
-    pub(crate) fn scrubber_before_policy<'a>(
-        &self,
-        more: impl Iterator<Item = &'a String>,
-    ) -> Scrubber {
+    pub(crate) fn scrubber_before_policy(&self, more: &BTreeMap<String, String>) -> Scrubber {
         let (mut tables, request) = (vec![self.rules.env.clone()], &self.request);
         for reference in request.profiles.iter().chain(&request.ceiling) {
             let layers = profile::stack(std::slice::from_ref(reference)).unwrap_or_default();
@@ -98,12 +101,16 @@ impl Sandbox {
         }
         let patterns = tables.iter().flat_map(|env| &env.pass);
         let patterns = Vec::from_iter(patterns.flat_map(|it| glob::Pattern::new(it)));
-        let passed = std::env::vars_os()
-            .filter(|(name, _)| patterns.iter().any(|it| it.matches(&name.to_string_lossy())));
-        let mut values = Vec::from_iter(passed.map(|(_, value)| value));
-        values.extend(tables.iter().flat_map(|env| env.set.values()).map(Into::into));
-        values.extend(more.map(Into::into));
-        Scrubber::new(values.iter().map(|value| value.as_encoded_bytes()))
+        let mut scrubber = Scrubber::default();
+        for (name, value) in std::env::vars_os() {
+            if patterns.iter().any(|it| it.matches(&name.to_string_lossy())) {
+                scrubber.add_variable(&name, &value);
+            }
+        }
+        for (name, value) in tables.iter().flat_map(|env| &env.set).chain(more) {
+            scrubber.add_variable(name.as_ref(), value.as_ref());
+        }
+        scrubber
     }
 
     /// The copy-on-write layers of a sandbox for `policy`.

@@ -3,7 +3,8 @@
 //! Threads take turns to read. The one that reads a request serves it, so no hand-over stands
 //! between a request and its run.
 
-use super::messages::{self, BUSY, Call, Failure, INVALID_REQUEST, Incoming};
+use super::capacity::Slot;
+use super::messages::{self, Call, Failure, INVALID_REQUEST, Incoming};
 use super::{APPROVAL_PATIENCE, Server};
 use crate::Session;
 use crate::command::Handle;
@@ -22,7 +23,6 @@ use std::time::{Duration, Instant};
 
 const MAX_REQUEST: u64 = 16 << 20;
 const PIECE: usize = 64 << 10;
-const MAX_IN_FLIGHT: usize = 256;
 const MAX_IDLE_THREADS: usize = 4;
 /// How long runs may go on for a client that has closed its end but is still reading.
 const GRACE: Duration = Duration::from_secs(3);
@@ -46,7 +46,7 @@ pub struct Connection {
     next_number: AtomicU64,
     /// By the request's id, as JSON.
     pub in_flight: Mutex<HashMap<String, InFlight>>,
-    pub sessions: Mutex<HashMap<u64, Arc<Session>>>,
+    pub sessions: Mutex<HashMap<u64, (Arc<Session>, Slot)>>,
     questions: Mutex<HashMap<String, Sender<bool>>>,
     /// Dropped when the input ends.
     is_open: Mutex<Option<Sender<()>>>,
@@ -103,7 +103,7 @@ impl Connection {
     }
 
     fn take_turns(self: Arc<Self>) {
-        while let Some((key, id, call)) = self.next_request() {
+        while let Some((key, id, call, slot)) = self.next_request() {
             if self.idle_threads.fetch_sub(1, SeqCst) == 1 {
                 self.add_thread();
             }
@@ -119,7 +119,8 @@ impl Connection {
             drop((served, aftermath));
             spares::stock();
             lock(&self.in_flight).remove(&answered);
-            let was_last = self.server.in_flight.fetch_sub(1, SeqCst) == 1;
+            drop(slot);
+            let was_last = self.server.capacity.is_idle();
             if self
                 .idle_threads
                 .fetch_update(SeqCst, SeqCst, |idle| (idle < MAX_IDLE_THREADS).then_some(idle + 1))
@@ -133,7 +134,7 @@ impl Connection {
     }
 
     /// Reads up to the next request that takes time, and notes it, so that a `cancel` finds it.
-    fn next_request(&self) -> Option<(String, Option<Value>, Call)> {
+    fn next_request(&self) -> Option<(String, Option<Value>, Call, Slot)> {
         let mut input = lock(&self.input);
         loop {
             let (reader, mut line) = (input.as_mut()?, Vec::new());
@@ -146,7 +147,7 @@ impl Connection {
             }
             let message = if line.len() as u64 > MAX_REQUEST {
                 self.refuse(
-                    Value::Null,
+                    Some(Value::Null),
                     Failure::new(INVALID_REQUEST, "a message can be at most 16 MiB"),
                 );
                 let _ = line.ends_with(b"\n") || reader.skip_until(b'\n').is_ok();
@@ -174,14 +175,14 @@ impl Connection {
                     id.into_iter().for_each(|id| self.respond(id, &Ok(json!({}))));
                 }
                 Ok(Incoming::Request { id, call }) => match self.admit(id.as_ref()) {
-                    Ok(key) => return Some((key, id, call)),
-                    Err(failure) => self.refuse(id.unwrap_or_default(), failure),
+                    Ok((key, slot)) => return Some((key, id, call, slot)),
+                    Err(failure) => self.refuse(id, failure),
                 },
             }
         }
     }
 
-    fn admit(&self, id: Option<&Value>) -> Result<String, Failure> {
+    fn admit(&self, id: Option<&Value>) -> Result<(String, Slot), Failure> {
         let key = id.map_or_else(|| format!("unnamed {}", self.new_number()), Value::to_string);
         let mut in_flight = lock(&self.in_flight);
         if self.is_over.load(SeqCst) {
@@ -190,18 +191,9 @@ impl Connection {
         if in_flight.contains_key(&key) {
             return Err(Failure::new(INVALID_REQUEST, "a request with this id is still running"));
         }
-        let has_room = self
-            .server
-            .in_flight
-            .fetch_update(SeqCst, SeqCst, |count| (count < MAX_IN_FLIGHT).then_some(count + 1));
-        has_room.map_err(|_| {
-            Failure::new(
-                BUSY,
-                format!("{MAX_IN_FLIGHT} requests are running; try again when one has ended"),
-            )
-        })?;
+        let slot = self.server.capacity.take_request()?;
         in_flight.insert(key.clone(), InFlight::default());
-        Ok(key)
+        Ok((key, slot))
     }
 
     fn cancel(&self, key: &str) -> bool {
@@ -228,8 +220,11 @@ impl Connection {
         write().inspect_err(|_| *lock(&self.is_open) = None)
     }
 
-    fn refuse(&self, id: Value, failure: Failure) {
-        self.respond::<()>(id, &Err(failure));
+    /// A notification, which has no `id`, is never answered.
+    fn refuse(&self, id: Option<Value>, failure: Failure) {
+        if let Some(id) = id {
+            self.respond::<()>(id, &Err(failure));
+        }
     }
 
     fn respond<T: Serialize>(&self, id: Value, result: &Result<T, Failure>) {

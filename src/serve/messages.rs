@@ -152,14 +152,14 @@ impl Encoding {
     }
 }
 
-/// Reads one line. A failure comes with the id to answer it under.
-pub fn parse(line: &[u8]) -> Result<Incoming, (Value, Failure)> {
+/// Reads one line. A failure comes with the id to answer it under, or none for a notification.
+pub fn parse(line: &[u8]) -> Result<Incoming, (Option<Value>, Failure)> {
     let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
     let message = serde_json::from_slice(line)
-        .map_err(|error| (Value::Null, Failure::new(PARSE_ERROR, error)))?;
+        .map_err(|error| (Some(Value::Null), Failure::new(PARSE_ERROR, error)))?;
     let Value::Object(mut message) = message else {
         return Err((
-            Value::Null,
+            Some(Value::Null),
             Failure::new(INVALID_REQUEST, "a message is one object; batches are not taken"),
         ));
     };
@@ -168,7 +168,7 @@ pub fn parse(line: &[u8]) -> Result<Incoming, (Value, Failure)> {
         id.is_null() || id.is_number() || id.as_str().is_some_and(|it| it.len() <= 256)
     });
     let reply_to = id.clone().filter(|_| is_sound).unwrap_or_default();
-    let fail = |code, text: &str| (reply_to.clone(), Failure::new(code, text));
+    let fail = |code, text: &str| (Some(reply_to.clone()), Failure::new(code, text));
     if !is_sound || message.get("jsonrpc").is_none_or(|version| version != "2.0") {
         return Err(fail(
             INVALID_REQUEST,
@@ -183,7 +183,12 @@ pub fn parse(line: &[u8]) -> Result<Incoming, (Value, Failure)> {
         });
         return answer.ok_or_else(|| fail(INVALID_REQUEST, "there is no `method`"));
     };
-    let params = message.remove("params").filter(Value::is_object).unwrap_or(serde_json::json!({}));
+    let fail = |code, text: &str| (id.clone(), Failure::new(code, text));
+    let params = match message.remove("params") {
+        None | Some(Value::Null) => serde_json::json!({}),
+        Some(params @ Value::Object(_)) => params,
+        Some(_) => return Err(fail(INVALID_PARAMS, "`params` must be an object")),
+    };
     let call = match &*method {
         "run" => Deserialize::deserialize(params).map(Call::Run),
         "cancel" => Deserialize::deserialize(params).map(Call::Cancel),
@@ -200,6 +205,6 @@ pub fn parse(line: &[u8]) -> Result<Incoming, (Value, Failure)> {
             ));
         }
     };
-    call.map(|call| Incoming::Request { id, call })
+    call.map(|call| Incoming::Request { id: id.clone(), call })
         .map_err(|error| fail(INVALID_PARAMS, &crate::profile::with_fix(&error.to_string())))
 }

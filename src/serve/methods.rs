@@ -102,9 +102,8 @@ impl Connection {
                 ));
             }
             Some(number) => {
-                let session =
-                    lock(&self.sessions).get(&number).filter(|it| !it.has_ended()).cloned();
-                let session = session.ok_or(invalid(
+                let session = lock(&self.sessions).get(&number).map(|(it, _)| it.clone());
+                let session = session.filter(|it| !it.has_ended()).ok_or(invalid(
                     "there is no such session: it was closed, expired or passed a limit",
                 ))?;
                 session.admit_variables(&run.env)?;
@@ -187,16 +186,17 @@ impl Connection {
     fn open_session(self: &Arc<Self>, id: Value, open: OpenSession) -> Result<Value, Failure> {
         let mut sandbox = self.sandbox(id, open.cwd, open.policy, open.approve)?;
         (sandbox.most_output, sandbox.explain) = (Some(MAX_OUTPUT), open.explain);
+        lock(&self.sessions).retain(|_, (session, _)| !session.has_ended());
+        let slot = self.server.capacity.take_session()?;
         let session = sandbox.session(open.expiry.map_or(DEFAULT_EXPIRY, |expiry| expiry.0))?;
         let (mut sessions, number) = (lock(&self.sessions), self.new_number());
-        sessions.retain(|_, session| !session.has_ended());
         if sessions.len() >= MAX_SESSIONS {
             return Err(Failure::new(
                 BUSY,
                 format!("a client can have {MAX_SESSIONS} sessions; close one"),
             ));
         }
-        sessions.insert(number, session.into());
+        sessions.insert(number, (session.into(), slot));
         Ok(json!({ "session": number }))
     }
 

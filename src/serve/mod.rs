@@ -1,5 +1,6 @@
 //! `stockade serve`: JSON-RPC 2.0, one message a line, on standard streams or a unix socket.
 
+mod capacity;
 mod connection;
 pub mod messages;
 mod methods;
@@ -8,6 +9,7 @@ use crate::error::{Context, ErrorKind, Result};
 use crate::profile::Reference;
 use crate::text::quoted;
 use crate::{Pool, Sandbox};
+use capacity::Capacity;
 use connection::Connection;
 use std::fs::File;
 use std::io::{self, Read};
@@ -51,7 +53,7 @@ struct Server {
     base: Sandbox,
     /// The ceiling as a policy of its own.
     ceiling: Sandbox,
-    in_flight: AtomicUsize,
+    capacity: Capacity,
 }
 
 impl Options {
@@ -103,7 +105,7 @@ pub fn serve(mut options: Options) -> Result<()> {
         // The default request may be one that this ceiling refuses.
         let _ = base.pool(&pool).warm_up(options.warm.min(2).into());
     }
-    let server = Arc::new(Server { base, ceiling, in_flight: AtomicUsize::new(0) });
+    let server = Arc::new(Server { base, ceiling, capacity: Capacity::new(options.warm.into()) });
     let served = match listener.zip(options.socket) {
         Some((listener, path)) => accept(&server, &listener, path),
         None => (|| {
@@ -118,6 +120,7 @@ pub fn serve(mut options: Options) -> Result<()> {
 }
 
 fn listen(path: &Path) -> io::Result<UnixListener> {
+    crate::policy::links::real_path_to_write(path)?;
     let is_socket = path.symlink_metadata().is_ok_and(|meta| meta.file_type().is_socket());
     if is_socket
         && UnixStream::connect(path)

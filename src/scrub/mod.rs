@@ -1,9 +1,13 @@
-//! Taking secrets out of text: the values of variables that were given to the command, and
+//! Taking secrets out of text: the values of secret variables that were given to the command, and
 //! whatever has the shape of a token, a private key or a password in a URL.
+
+mod variables;
 
 use crate::policy::Policy;
 use crate::report::Report;
 use memchr::memmem::find;
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::ops::Range;
 
@@ -57,31 +61,33 @@ pub struct Scrubber {
 }
 
 impl Scrubber {
-    pub fn new<'a>(values: impl Iterator<Item = &'a [u8]>) -> Self {
-        let values = values.map(<[u8]>::trim_ascii).filter(|value| value.len() >= SHORTEST);
-        Self { values: values.map(<[u8]>::to_ascii_lowercase).collect() }
-    }
-
     /// For the variables that the user added to `policy`, and `more`. The defaults, PATH and its
     /// like, hold no secrets and appear in every path.
-    pub fn of<'a>(policy: &'a Policy, more: impl Iterator<Item = &'a String>) -> Self {
-        let is_ordinary = |name: &str| {
-            name == "HOME"
-                || policy
-                    .env
-                    .patterns
-                    .iter()
-                    .any(|(it, origin)| origin.is_built_in() && it.matches(name))
+    pub fn of(policy: &Policy, more: &BTreeMap<String, String>) -> Self {
+        let is_default = |name: &OsStr| {
+            let mut defaults = policy.env.patterns.iter().filter(|(_, it)| it.is_built_in());
+            defaults.any(|(pattern, _)| pattern.matches(&name.to_string_lossy()))
         };
-        let added = policy.env.variables.iter().filter(|(name, it)| {
-            let name = name.to_string_lossy();
-            !it.origin.is_built_in()
-                && !is_ordinary(&name)
-                && (it.is_passed || !is_setting(&name, it.value.as_encoded_bytes()))
-        });
-        Self::new(
-            added.map(|(_, it)| it.value.as_encoded_bytes()).chain(more.map(String::as_bytes)),
-        )
+        let mut scrubber = Self::default();
+        for (name, variable) in &policy.env.variables {
+            if !variable.origin.is_built_in() && !is_default(name) {
+                scrubber.add_variable(name, &variable.value);
+            }
+        }
+        for (name, value) in more {
+            scrubber.add_variable(name.as_ref(), value.as_ref());
+        }
+        scrubber
+    }
+
+    /// Has `value` taken out from now on, if it may be a secret.
+    pub fn add_variable(&mut self, name: &OsStr, value: &OsStr) {
+        let value = value.as_encoded_bytes().trim_ascii();
+        if value.len() >= SHORTEST
+            && variables::may_be_secret(&name.to_string_lossy(), &String::from_utf8_lossy(value))
+        {
+            self.values.push(value.to_ascii_lowercase());
+        }
     }
 
     /// Where the secrets in `text` are, in order. One that runs to the end may be unfinished.
@@ -102,13 +108,18 @@ impl Scrubber {
                 _ => b"_-",
             };
             let is_part = |byte: u8| byte.is_ascii_alphanumeric() || marks.contains(&byte);
+            // Such as `sk-learn-experiments-2024` or `npm_config_cache_directory_for_tests`.
+            let is_name = |token: &Range<usize>| {
+                ["sk-", "npm_", "pypi-", "hf_"].contains(&prefix)
+                    && variables::is_words(&String::from_utf8_lossy(&text[token.clone()]))
+            };
             let mut run = run_ends(&lower, is_part);
             let starts = find_iter(&lower, prefix)
                 .filter(|&at| at == 0 || !lower[at - 1].is_ascii_alphanumeric());
             found.extend(
                 starts
                     .map(|at| at..run(at + prefix.len()))
-                    .filter(|it| it.len() >= prefix.len() + least),
+                    .filter(|it| it.len() >= prefix.len() + least && !is_name(it)),
             );
         }
         let is_in_word = |byte: u8| byte.is_ascii_graphic() && !b"\"'&<>".contains(&byte);
@@ -190,14 +201,6 @@ fn run_ends(text: &[u8], is_part: impl Fn(u8) -> bool) -> impl FnMut(usize) -> u
     }
 }
 
-/// Whether a variable is like `MODE=data`: a plain word, which may well be in a path too.
-fn is_setting(name: &str, value: &[u8]) -> bool {
-    let is_secret = ["KEY", "TOKEN", "SECRET", "PASS", "PW", "AUTH", "CRED", "PIN"]
-        .iter()
-        .any(|part| name.to_uppercase().contains(part));
-    !is_secret && value.len() < 12 && value.iter().all(u8::is_ascii_lowercase)
-}
-
 fn redact(text: &[u8], secrets: &[Range<usize>]) -> Vec<u8> {
     let (mut clean, mut from) = (Vec::with_capacity(text.len()), 0);
     for secret in secrets.iter().take_while(|secret| secret.start < text.len()) {
@@ -266,7 +269,11 @@ mod tests {
         "-----BEGIN OPENSSH PRIVATE KEY-----\nZGVjb3k=\n-----END OPENSSH PRIVATE KEY-----";
 
     fn scrubber() -> Scrubber {
-        Scrubber::new([&b"Hunter2-decoy"[..], b"two\nlines here", b"1"].into_iter())
+        let mut scrubber = Scrubber::default();
+        for value in ["Hunter2-decoy", "two\nlines here", "1"] {
+            scrubber.add_variable("PASSWORD".as_ref(), value.as_ref());
+        }
+        scrubber
     }
 
     fn samples() -> Vec<(String, String)> {
@@ -295,6 +302,7 @@ mod tests {
             "https://example.com:8080/",
             "asia-southeast1-a-zone-name",
             "token=1 é",
+            "/src/sk-learn-experiments-from-2024",
         ];
         samples.extend(harmless.map(|text| (text.into(), text.into())));
         samples
