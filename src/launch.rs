@@ -12,9 +12,7 @@ use crate::report::{Denial, Report};
 use crate::sandbox::Sandbox;
 use crate::scrub::Scrubber;
 use crate::stage::Stage;
-use crate::supervise::{
-    Ended, Instance, Pipes, Remains, Run, Services, Stdio, Terminal, Wiring, spares,
-};
+use crate::supervise::{Ended, Instance, Pipes, Remains, Run, Services, Stdio, Terminal, Wiring};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -112,7 +110,8 @@ impl Invocation {
             .or_refuse(ErrorKind::Usage, STREAMS)?;
         let terminal = Terminal::new(std::mem::take(&mut wiring.terminal), self.forwards_signals)
             .or_refuse(ErrorKind::Setup, STREAMS)?;
-        let (events, theirs) = spares::socket_pair().or_refuse(ErrorKind::Setup, STREAMS)?;
+        let (events, theirs) =
+            std::os::unix::net::UnixStream::pair().or_refuse(ErrorKind::Setup, STREAMS)?;
         records
             .audit
             .iter_mut()
@@ -275,7 +274,7 @@ impl Invocation {
         mut terminal: Option<Terminal>,
     ) -> Result<(Instance, Option<Services>, Option<Terminal>)> {
         if let Some((terminal, private)) = terminal.as_mut().zip(outlets.terminal.take()) {
-            wiring.relays.extend(terminal.attach(private).or_refuse(ErrorKind::Setup, STREAMS)?);
+            wiring.routes.extend(terminal.attach(private).or_refuse(ErrorKind::Setup, STREAMS)?);
         }
         let instance = self.sandbox.instance(policy, enclosure);
         let services = Services::new(&instance, setup, outlets)

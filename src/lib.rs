@@ -31,8 +31,10 @@ mod plan;
 
 mod sys;
 
+mod disk_usage;
 mod journal;
 mod record_file;
+mod sample;
 mod scrub;
 
 #[cfg(target_os = "linux")]

@@ -47,7 +47,10 @@ records! {
         pub connections: Vec<Connection>,
         /// The paths that a staged run's layer changes.
         pub changes: Option<Vec<String>>,
-        /// Output that stockade was relaying could not be delivered. The command did not see that.
+        /// How many processes did not end in the time that they were given, and were killed.
+        #[serde(default)]
+        pub killed: u64,
+        /// Data that stockade was relaying could not be delivered. The command did not see that.
         pub lost_output: bool,
         /// Other things that a person should know.
         pub notes: Vec<String>,
@@ -79,6 +82,8 @@ records! {
         pub cpu_ms: f64,
         /// The largest resident size of any one process.
         pub max_rss_kb: u64,
+        /// The most memory in use at one time, as `limits.memory` counts it. Null without that limit.
+        pub peak_memory_kb: Option<u64>,
     }
 
     #[derive(Copy, Eq)]
@@ -151,8 +156,12 @@ impl Report {
         match (&self.error, self.limit, self.signal, self.exit_code) {
             (Some(error), ..) => error.kind.exit_status(),
             (_, Some(Limit::Timeout), ..) => 124,
+            (_, Some(Limit::FileSize), Some(libc::SIGXFSZ), _) => 128 + libc::SIGXFSZ as u8,
+            (_, Some(Limit::FileSize | Limit::Connections), None, Some(code @ 1..)) => code,
+            // However the command took being told to end.
+            (_, Some(_), ..) => KILLED,
             (_, _, Some(signal), _) => 128 + signal as u8,
-            (_, Some(_), _, Some(0)) | (.., None) => KILLED,
+            (.., None) => KILLED,
             (.., Some(0)) if self.lost_output => 125,
             (.., Some(code)) => code,
         }

@@ -10,7 +10,7 @@ use crate::supervise::{Instance, Services};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::sync::Arc;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -55,20 +55,7 @@ impl Sandbox {
             (0..services.waiting.len()).try_for_each(|_| services.start(0))?;
             let ((stop, stopped), instance, opened) = (channel(), instance.clone(), Instant::now());
             let keep = move || {
-                let mut interval = instance.enclosure.first_look(&instance.policy);
-                let left = || expiry.saturating_sub(opened.elapsed());
-                while stopped.recv_timeout(interval.min(left())) == Err(RecvTimeoutError::Timeout)
-                    && !left().is_zero()
-                    && instance.is_intact()
-                {
-                    match instance.enclosure.look(&instance.policy) {
-                        Ok(next) => interval = next,
-                        Err(limit) => {
-                            instance.passed.get_or_init(|| limit);
-                            break;
-                        }
-                    }
-                }
+                keep_limits(&instance, &stopped, opened, expiry);
                 instance.close(services);
             };
             std::io::Result::Ok((stop, std::thread::Builder::new().spawn(keep)?))
@@ -80,6 +67,23 @@ impl Sandbox {
         let sandbox = Sandbox { audit: self.audit.clone(), ..Sandbox::new() };
         Ok(Session { sandbox, instance, keeper: Some(keeper) })
     }
+}
+
+/// Samples the session until it is `stopped`, expires or exceeds a limit, and then winds it down.
+fn keep_limits(instance: &Instance, stopped: &Receiver<()>, opened: Instant, expiry: Duration) {
+    let mut interval = instance.enclosure.first_sample(&instance.policy);
+    let left = || expiry.saturating_sub(opened.elapsed());
+    while stopped.recv_timeout(interval.min(left())) == Err(RecvTimeoutError::Timeout)
+        && !left().is_zero()
+    {
+        let Some(sample) = instance.sample(0) else { return };
+        if let Some(limit) = sample.exceeded {
+            instance.exceeded.get_or_init(|| limit);
+            break;
+        }
+        interval = sample.next;
+    }
+    instance.wind_down();
 }
 
 impl Session {

@@ -167,10 +167,15 @@ pub fn summarise(report: &Report) {
         };
         let is_bytes = matches!(limit, crate::Limit::Memory) && record.value < 1 << 20;
         let unit = if is_bytes { "; a size with no unit is in bytes" } else { "" };
+        let killed = match report.killed {
+            0 => String::new(),
+            1 => "; 1 process had to be killed".into(),
+            count => format!("; {count} processes had to be killed"),
+        };
         tell(
             BAD,
             format_args!(
-                "the run passed its {limit} limit of {} (held by {how}){unit}",
+                "the run passed its {limit} limit of {} (held by {how}){unit}{killed}",
                 limit.spell(record.value)
             ),
         );

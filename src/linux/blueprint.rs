@@ -6,9 +6,9 @@ use super::landlock::Ruleset;
 use super::protocol::{Walls, list};
 use crate::error::{Context, ErrorKind, Result};
 use crate::plan::linux::{Host, Plan, tmpfs_size};
-use crate::plan::{Job, Setup, Stream, bpf, c_path, cannot_keep};
+use crate::plan::{Job, Setup, Stream, bpf, c_path};
 use crate::policy::{Access, Policy};
-use crate::profile::{Guarantee, Limit};
+use crate::profile::Limit;
 use crate::report::Enforcer;
 use rustix::process::{Resource, Rlimit};
 use std::ffi::OsStr;
@@ -66,21 +66,14 @@ impl Blueprint {
                 .or_refuse(ErrorKind::Setup, "Landlock")?;
         }
         let (memory, processes) = (policy.limit(Limit::Memory), policy.limit(Limit::Processes));
-        if memory.or(policy.limit(Limit::Cpu)).is_some()
-            && !Path::new("/proc/thread-self/children").exists()
-        {
-            let cause = "/proc does not list a process's children";
-            return Err(cannot_keep(
-                Guarantee::Limits,
-                cause,
-                "use a kernel with CONFIG_PROC_CHILDREN",
-            ));
-        }
         // The kernel allows one process more than the limit: that one shows that it was passed.
         let most = processes.map(|limit| (limit + 1).min(MOST_PIDS - FIRST_PID - 1));
         let is_capped = if host.is_root { host.has_own_pid_max() } else { host.has_namespaces() };
         let wants_cgroup =
             may_use_cgroup && (memory.is_some() || processes.is_some() && !is_capped);
+        let cgroup = wants_cgroup
+            .then(|| Cgroup::plan(&unique_name(), memory, most.map(|it| it + 1)))
+            .flatten();
         let steps = plan.root.as_deref().unwrap_or_default();
         let size = tmpfs_size(policy, steps);
         // Empty files take no space, but each takes about a kilobyte of the kernel's memory.
@@ -97,7 +90,7 @@ impl Blueprint {
             pid_max: pid_max.as_deref(),
             has_gateway: plan.has_gateway,
             has_terminal: setup.terminal.is_some(),
-            measures_memory: memory.is_some(),
+            measures_memory: memory.is_some() && cgroup.is_none(),
             landlock: ruleset.as_ref().map(|ruleset| ruleset.handled),
             grants: &list(&plan.grants),
             filter: &bpf::bytes(&plan.program),
@@ -110,9 +103,7 @@ impl Blueprint {
             has_namespaces: host.has_namespaces(),
             has_own_network: plan.has_own_network,
             scratch: scratch.map(|path| (*c_path(path)).into()),
-            cgroup: wants_cgroup
-                .then(|| Cgroup::plan(&unique_name(), memory, most.map(|it| it + 1)))
-                .flatten(),
+            cgroup,
             ..Ground::usual()
         };
         let (walls, has_pid_max) = (list([walls]), pid_max.is_some());

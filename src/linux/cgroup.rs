@@ -41,18 +41,24 @@ impl Cgroup {
         })
     }
 
+    fn read(&self, file: &str) -> String {
+        let dir = Path::new(OsStr::from_bytes(self.path.as_bytes()));
+        read_to_string(dir.join(file)).unwrap_or_default()
+    }
+
     /// The limit that the kernel has had to enforce, if any.
-    pub fn passed(&self) -> Option<Limit> {
+    pub fn exceeded(&self) -> Option<Limit> {
         let counted = |file: &str, event: &str| {
-            let events =
-                read_to_string(Path::new(OsStr::from_bytes(self.path.as_bytes())).join(file));
-            events
-                .unwrap_or_default()
+            self.read(file)
                 .lines()
                 .any(|line| line.strip_prefix(event).is_some_and(|count| count != "0"))
         };
         (counted("memory.events", "oom_kill ").then_some(Limit::Memory))
             .or_else(|| counted("pids.events", "max ").then_some(Limit::Processes))
+    }
+
+    pub fn peak_memory(&self) -> Option<u64> {
+        self.read("memory.peak").trim().parse().ok()
     }
 }
 

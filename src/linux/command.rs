@@ -17,7 +17,7 @@ pub fn exec(
     walls: &Walls,
     spawn: &Spawn,
     room: &mut [u8],
-    [_, streams @ .., _]: &Descriptors,
+    [_, input, output, errors, ..]: &Descriptors,
     terminal: Option<&OwnedFd>,
 ) -> Event {
     let (body, table) = room.split_at_mut(spawn.body_length);
@@ -29,7 +29,7 @@ pub fn exec(
         string
     };
     let (program, path, cwd) = (next(), next(), next());
-    if let Err(errno) = attach(spawn, cwd, streams, terminal) {
+    if let Err(errno) = attach(spawn, cwd, [input, output, errors], terminal) {
         return failed(false, errno);
     }
     let file =
@@ -50,7 +50,7 @@ pub fn exec(
 fn attach(
     spawn: &Spawn,
     cwd: &CStr,
-    streams: &[Option<OwnedFd>; 3],
+    streams: [&Option<OwnedFd>; 3],
     terminal: Option<BorrowedFd>,
 ) -> Result<()> {
     clone::stop_sharing_descriptors()?;

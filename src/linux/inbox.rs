@@ -7,7 +7,7 @@ use crate::sys::wire::{self, Descriptors};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use serde::de::DeserializeOwned;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 /// Waits for a message on `socket`, for as long as `supervisor` lives.
 pub fn next_message<T: DeserializeOwned>(
@@ -32,14 +32,20 @@ pub fn next_order(
     Ok((order, fds))
 }
 
-pub fn receive_walls(
-    control: BorrowedFd,
-    supervisor: BorrowedFd,
-) -> Result<(Walls<'static>, Option<Ruleset>)> {
-    let (length, [ruleset, ..]) = next_message(control, supervisor)?;
+pub struct Received {
+    pub walls: Walls<'static>,
+    pub ruleset: Option<Ruleset>,
+    pub supervisor_stat: Option<OwnedFd>,
+}
+
+pub fn receive_walls(control: BorrowedFd, supervisor: BorrowedFd) -> Result<Received> {
+    let (length, [ruleset, supervisor_stat, ..]) = next_message(control, supervisor)?;
     let body = clone::pages(length)?;
     wire::receive_body(control, body)?;
     let walls: Walls = postcard::from_bytes(body).map_err(|_| Errno::PROTO)?;
-    let with_descriptor = |handled| Ok(Ruleset { fd: ruleset.ok_or(Errno::PROTO)?, handled });
-    walls.landlock.map(with_descriptor).transpose().map(|ruleset| (walls, ruleset))
+    let ruleset = match walls.landlock {
+        Some(handled) => Some(Ruleset { fd: ruleset.ok_or(Errno::PROTO)?, handled }),
+        None => None,
+    };
+    Ok(Received { walls, ruleset, supervisor_stat })
 }

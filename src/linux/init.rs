@@ -2,17 +2,18 @@
 //! is orphaned, and exits when the supervisor goes. It never allocates.
 
 use super::foundation::Ground;
-use super::inbox::{next_order, receive_walls};
+use super::inbox::{Received, next_order, receive_walls};
 use super::protocol::{At, Failure, MAX_BODY, Order, Ready, Spawn, Stage, Walls};
-use super::{command, walls};
-use crate::sys::wire::{self, Descriptors, Event, Reach};
-use crate::sys::{self, clone, signals};
+use super::{command, pause, walls};
+use crate::sys::wire::{self, Descriptors, Event, Others, Reach};
+use crate::sys::{self, Rusage, clone, signals};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
 use rustix::process::{self, Pid};
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::time::Instant;
 
 pub const MAX_COMMANDS: usize = 256;
 const STACK: usize = 256 << 10;
@@ -20,14 +21,17 @@ const STACK: usize = 256 << 10;
 struct Running {
     id: u64,
     pid: i32,
+    began: Instant,
     events: OwnedFd,
 }
 
 struct Init<'a> {
     walls: Walls<'static>,
-    owns_every_process: bool,
+    has_pid_namespace: bool,
     control: BorrowedFd<'a>,
     supervisor: BorrowedFd<'a>,
+    /// The supervisor's `stat` file, if it is init's job to stop the sandbox when that stops.
+    supervisor_stat: Option<OwnedFd>,
     child_changed: OwnedFd,
     terminal: Option<OwnedFd>,
     /// For a new command's process.
@@ -35,8 +39,13 @@ struct Init<'a> {
     /// For the body of its order, and the pointers into that.
     room: &'static mut [u8],
     running: [Option<Running>; MAX_COMMANDS],
-    /// Processor time and peak size of the orphans reaped so far.
-    orphans: (u64, u64),
+    has_children: bool,
+    /// The supervisor has stopped every process, and will say when they go on.
+    is_paused: bool,
+    /// Where to say that the last process has gone, once the sandbox's one command has ended.
+    last_events: Option<OwnedFd>,
+    /// Of every process that has been reaped.
+    reaped: Rusage,
 }
 
 /// `supervisor` is a pidfd.
@@ -46,7 +55,9 @@ pub fn main(ground: &Ground, control: BorrowedFd, supervisor: BorrowedFd) {
             let _ = init.serve();
             // The kernel would do this too, but only after init had let go of its program, which
             // can be opened for writing once nothing runs it.
-            init.kill_the_rest();
+            if init.has_pid_namespace && signals::kill(-1, libc::SIGKILL).is_ok() {
+                while let Ok(Some(_)) = sys::wait(-1, libc::__WALL) {}
+            }
         }
         Err(failure) => _ = wire::send(control, &Ready::Err(failure), &[], &[]),
     }
@@ -69,63 +80,77 @@ impl<'a> Init<'a> {
         };
         let (child_changed, memory) = detach().at(Stage::Process)?;
         let (stack, room) = memory.split_at_mut(STACK);
-        let resolver = walls::begin(ground)?;
-        let (walls, ruleset) = receive_walls(control, supervisor).at(Stage::Process)?;
-        let (held, terminal) = walls::raise(ground, &walls, ruleset.as_ref(), resolver)?;
-        let held = [held.listener, held.resolver, held.terminal, held.scratch, held.shared_memory];
-        let fds = held.each_ref().map(|fd| fd.as_ref().map(AsFd::as_fd));
+        let mut handles = walls::begin(ground)?;
+        let Received { walls, ruleset, supervisor_stat } =
+            receive_walls(control, supervisor).at(Stage::Process)?;
+        let terminal = walls::raise(ground, &walls, ruleset.as_ref(), &mut handles)?;
+        let handles = handles.into_descriptors();
+        let fds = handles.each_ref().map(|fd| fd.as_ref().map(AsFd::as_fd));
         wire::send(control, &Ready::Ok(()), &fds, &[]).at(Stage::Process)?;
         Ok(Self {
             walls,
-            owns_every_process: ground.has_namespaces,
+            has_pid_namespace: ground.has_namespaces,
             control,
             supervisor,
+            supervisor_stat: supervisor_stat.filter(|_| ground.has_namespaces),
             child_changed,
             terminal,
             stack,
             room,
             running: [const { None }; MAX_COMMANDS],
-            orphans: (0, 0),
+            has_children: false,
+            is_paused: false,
+            last_events: None,
+            reaped: Rusage::default(),
         })
     }
 
     fn serve(&mut self) -> Result<()> {
-        let is_session = !self.walls.is_for_one_command;
         // Just before exec a child takes signals, which a terminal or a session's others can send.
-        (is_session || self.walls.has_terminal).then(clone::forget_signal_handlers);
-        // A process that stands by has init's memory, which would count towards a session's limit.
-        let keeps_standing_by = is_session && !self.walls.measures_memory;
-        let mut should_stand_by = keeps_standing_by || !is_session;
+        if !self.walls.is_for_one_command || self.walls.has_terminal {
+            clone::forget_signal_handlers();
+        }
+        if self.walls.is_for_one_command {
+            self.prefork()?;
+        }
         loop {
-            if std::mem::take(&mut should_stand_by) {
-                self.stand_by()?;
-            }
+            let is_watching =
+                self.has_children && !self.is_paused && self.supervisor_stat.is_some();
             let mut fds = [self.supervisor, self.child_changed.as_fd(), self.control]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-            let [orphaned, child_changed, has_order] = fds.map(|fd| !fd.revents().is_empty());
-            if orphaned {
+            rustix::io::retry_on_intr(|| poll(&mut fds, is_watching.then_some(&pause::INTERVAL)))?;
+            let [is_orphaned, child_changed, has_order] = fds.map(|fd| !fd.revents().is_empty());
+            if is_orphaned {
                 return Ok(());
             }
             if child_changed {
-                rustix::io::read(
-                    &self.child_changed,
-                    &mut [0; size_of::<libc::signalfd_siginfo>()],
-                )?;
-                let is_alone = self.reap();
-                should_stand_by = is_alone && keeps_standing_by;
+                let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+                rustix::io::read(&self.child_changed, &mut info)?;
+                self.reap();
             }
-            if has_order && !should_stand_by {
+            if has_order {
                 let order = next_order(self.control, self.supervisor, self.room)?;
                 self.obey(order)?;
+            } else if is_watching && self.has_children {
+                self.follow_stop();
             }
         }
     }
 
-    /// Makes the next command's process now, so that the command does not pay for a fork. That
-    /// process takes the next order, and init does nothing meanwhile, so nothing else may be running.
-    fn stand_by(&mut self) -> Result<()> {
-        let (mut taken, mut event) = (None, Event::Started);
+    /// Nothing is reaped meanwhile, so the supervisor never hears that the command was stopped.
+    fn follow_stop(&self) {
+        if let Some(stat) = self.supervisor_stat.as_ref().filter(|it| pause::is_stopped(it.as_fd()))
+        {
+            let _ = signals::kill(-1, libc::SIGSTOP);
+            pause::wait_while_stopped(stat.as_fd(), self.supervisor);
+            let _ = signals::kill(-1, libc::SIGCONT);
+        }
+    }
+
+    /// Makes the one command's process now, so that the command does not pay for a fork. That
+    /// process takes the next order, and init does nothing meanwhile.
+    fn prefork(&mut self) -> Result<()> {
+        let (mut taken, mut began, mut failure) = (None, Instant::now(), None);
         let forked = clone::vfork(self.stack, || {
             // If it is killed now, it may have read half of an order.
             taken = Some(Err(Errno::CHILD));
@@ -133,11 +158,15 @@ impl<'a> Init<'a> {
             self.room[0] = 0;
             let order = next_order(self.control, self.supervisor, self.room);
             if let Ok((Order::Spawn(spawn), fds)) = taken.insert(order) {
-                event = command::exec(&self.walls, spawn, self.room, fds, self.terminal.as_ref());
+                began = Instant::now();
+                failure =
+                    Some(command::exec(&self.walls, spawn, self.room, fds, self.terminal.as_ref()));
             }
         });
         match taken.transpose()? {
-            Some((Order::Spawn(spawn), fds)) => self.note_start(&spawn, fds, forked, event),
+            Some((Order::Spawn(spawn), fds)) => {
+                self.note_start(&spawn, fds, began, forked, failure)
+            }
             Some(order) => self.obey(order),
             None => Ok(()),
         }
@@ -145,20 +174,34 @@ impl<'a> Init<'a> {
 
     fn obey(&mut self, (order, fds): (Order, Descriptors)) -> Result<()> {
         let find = |id| self.running.iter().flatten().find(|it| it.id == id);
+        let owns_everything = self.walls.is_for_one_command && self.has_pid_namespace;
         match order {
             Order::Spawn(spawn) => return self.spawn(&spawn, fds),
+            Order::Signal { signal, reach: Reach::Everything, .. } if owns_everything => {
+                let _ = signals::kill(-1, signal);
+                self.is_paused = signal == libc::SIGSTOP;
+            }
             Order::Signal { id, signal, reach } => {
-                find(id).into_iter().for_each(|it| self.signal(it, signal, reach))
+                if let Some(command) = find(id) {
+                    command.signal(signal, reach);
+                }
             }
             Order::Resume { id, has_terminal } => {
-                let Some(command) = find(id) else { return Ok(()) };
-                let leader = Pid::from_raw(command.pid)
-                    .filter(|_| has_terminal)
-                    .unwrap_or_else(process::getpid);
+                let command = find(id);
                 if let Some(terminal) = &self.terminal {
-                    let _ = rustix::termios::tcsetpgrp(terminal, leader);
+                    let leader =
+                        command.filter(|_| has_terminal).and_then(|it| Pid::from_raw(it.pid));
+                    let _ = rustix::termios::tcsetpgrp(
+                        terminal,
+                        leader.unwrap_or_else(process::getpid),
+                    );
                 }
-                self.signal(command, libc::SIGCONT, Reach::Group);
+                if self.is_paused {
+                    let _ = signals::kill(-1, libc::SIGCONT);
+                } else if let Some(command) = command {
+                    command.signal(libc::SIGCONT, Reach::Group);
+                }
+                self.is_paused = false;
             }
             Order::Socket { family, kind, protocol } => {
                 let (family, kind) = (AddressFamily::from_raw(family), SocketType::from_raw(kind));
@@ -173,104 +216,95 @@ impl<'a> Init<'a> {
         Ok(())
     }
 
-    fn signal(&self, command: &Running, signal: i32, reach: Reach) {
-        let target = match reach {
-            Reach::Everything if self.walls.is_for_one_command && self.owns_every_process => -1,
-            Reach::Everything | Reach::Group => -command.pid,
-            Reach::Command => command.pid,
-        };
-        // The command may have moved to another group.
-        let has_left = || {
-            process::getpgid(Pid::from_raw(command.pid))
-                .is_ok_and(|it| it.as_raw_pid() != command.pid)
-        };
-        let _ = signals::kill(target, signal);
-        if target == -command.pid && has_left() {
-            let _ = signals::kill(command.pid, signal);
-        }
-    }
-
     fn spawn(&mut self, spawn: &Spawn, fds: Descriptors) -> Result<()> {
-        let (mut event, terminal) = (Event::Started, self.terminal.as_ref());
-        let start = || event = command::exec(&self.walls, spawn, self.room, &fds, terminal);
+        let (began, mut failure, terminal) = (Instant::now(), None, self.terminal.as_ref());
+        let start = || failure = Some(command::exec(&self.walls, spawn, self.room, &fds, terminal));
         let has_place = self.running.iter().any(Option::is_none);
         let forked = if has_place { clone::vfork(self.stack, start) } else { Err(Errno::AGAIN) };
-        self.note_start(spawn, fds, forked, event)
+        self.note_start(spawn, fds, began, forked, failure)
     }
 
-    /// `event` is what the command's process, if there was one, left when it returned or called exec.
+    /// There is a `failure` if the command's process returned instead of calling exec.
     fn note_start(
         &mut self,
         spawn: &Spawn,
         [events, ..]: Descriptors,
+        began: Instant,
         forked: Result<i32>,
-        event: Event,
+        failure: Option<Event>,
     ) -> Result<()> {
         let events = events.ok_or(Errno::PROTO)?;
-        let failed = |errno: Errno| Event::Failed { at_exec: false, errno: errno.raw_os_error() };
-        let _ = wire::send(&events, &forked.map_or_else(failed, |_| event), &[], &[]);
+        let event = match forked {
+            Ok(pid) => failure.unwrap_or(Event::Started { pid }),
+            Err(errno) => Event::Failed { at_exec: false, errno: errno.raw_os_error() },
+        };
+        tell(&events, event);
         let slot = self.running.iter_mut().find(|slot| slot.is_none());
-        if let (Ok(pid), Event::Started, Some(slot)) = (forked, event, slot) {
-            *slot = Some(Running { id: spawn.id, pid, events });
+        if let (Event::Started { pid }, Some(slot)) = (event, slot) {
+            *slot = Some(Running { id: spawn.id, pid, began, events });
+            self.has_children = true;
         }
         Ok(())
     }
 
-    /// Returns whether init has no child left.
-    fn reap(&mut self) -> bool {
+    fn reap(&mut self) {
+        let mut ended = None;
         loop {
             let child = match sys::wait(-1, libc::WNOHANG | libc::WUNTRACED | libc::__WALL) {
                 Ok(Some(child)) => child,
-                last => return matches!(last, Err(Errno::CHILD)),
+                last => break self.has_children = !matches!(last, Err(Errno::CHILD)),
             };
-            let slot = self
-                .running
-                .iter_mut()
-                .find(|slot| slot.as_ref().is_some_and(|it| it.pid == child.pid));
+            let is_its =
+                |slot: &&mut Option<Running>| slot.as_ref().is_some_and(|it| it.pid == child.pid);
+            let slot = self.running.iter_mut().find(is_its);
             if libc::WIFSTOPPED(child.status) {
                 if let Some(Some(command)) = slot {
-                    let _ = wire::send(
-                        &command.events,
-                        &Event::Stopped { signal: libc::WSTOPSIG(child.status) },
-                        &[],
-                        &[],
-                    );
+                    tell(&command.events, Event::Stopped { signal: libc::WSTOPSIG(child.status) });
                 }
-            } else if let Some(command) = slot.and_then(Option::take) {
-                self.conclude(&command, child);
+                continue;
+            }
+            self.reaped.add(&child.usage);
+            let Some(command) = slot.and_then(Option::take) else { continue };
+            let (status, wall_us) = (child.status, command.began.elapsed().as_micros() as u64);
+            if self.walls.is_for_one_command {
+                ended = Some((command.events, status, wall_us));
             } else {
-                self.count(child);
+                let others = Others::Unknown;
+                tell(&command.events, Event::Ended { status, wall_us, usage: child.usage, others });
             }
         }
-    }
-
-    fn count(&mut self, child: sys::Waited) {
-        self.orphans = (self.orphans.0 + child.cpu_us, self.orphans.1.max(child.max_rss_kb));
-    }
-
-    /// Returns how many processes there were. Without a PID namespace this is the warden's job.
-    fn kill_the_rest(&mut self) -> u64 {
-        let mut killed = 0;
-        if self.owns_every_process && signals::kill(-1, libc::SIGKILL).is_ok() {
-            while let Ok(Some(orphan)) = sys::wait(-1, libc::__WALL) {
-                self.count(orphan);
-                killed += 1;
-            }
+        // Every orphan becomes init's child, so with no child there is no process.
+        let usage = self.reaped;
+        if let Some((events, status, wall_us)) = ended {
+            let others = if self.has_children { Others::Running } else { Others::None };
+            tell(&events, Event::Ended { status, wall_us, usage, others });
+            self.last_events = Some(events);
+        } else if let Some(events) = self.last_events.as_ref().filter(|_| !self.has_children) {
+            tell(events, Event::Emptied { usage });
         }
-        killed
-    }
-
-    fn conclude(&mut self, command: &Running, child: sys::Waited) {
-        let (mut left, mut used) = (0, (child.cpu_us, child.max_rss_kb));
-        if self.walls.is_for_one_command {
-            self.count(child);
-            left = self.kill_the_rest();
-            used = self.orphans;
-        }
-        let ended = Event::Ended { status: child.status, cpu_us: used.0, max_rss_kb: used.1, left };
-        let _ = wire::send(&command.events, &ended, &[], &[]);
-        if self.walls.is_for_one_command && self.owns_every_process {
+        // Without a PID namespace, the scratch directory goes with init, and is still to be measured.
+        if self.last_events.is_some() && !self.has_children && self.has_pid_namespace {
             clone::exit(0);
         }
     }
+}
+
+impl Running {
+    fn signal(&self, signal: i32, reach: Reach) {
+        if reach != Reach::Command {
+            let _ = signals::kill(-self.pid, signal);
+        }
+        // The command may have moved to another group.
+        let is_leader = || {
+            process::getpgid(Pid::from_raw(self.pid)).is_ok_and(|it| it.as_raw_pid() == self.pid)
+        };
+        if reach == Reach::Command || !is_leader() {
+            let _ = signals::kill(self.pid, signal);
+        }
+    }
+}
+
+/// A supervisor that has stopped listening needs no answer.
+fn tell(events: &OwnedFd, event: Event) {
+    let _ = wire::send(events, &event, &[], &[]);
 }

@@ -8,11 +8,13 @@ mod foundation;
 mod inbox;
 mod init;
 mod landlock;
-mod limits;
-pub mod meter;
+mod meter;
 mod mounts;
+mod pause;
+pub mod procfs;
 mod protocol;
 mod refusal;
+pub mod unix_diag;
 mod walls;
 mod warden;
 
@@ -22,15 +24,17 @@ pub use walls::drop_capabilities;
 use crate::error::{Context, ErrorKind, Result};
 use crate::plan::linux::{Host, Plan};
 use crate::plan::root::{PINNED_DESCRIPTOR, PINNED_SCRIPTS};
-use crate::plan::{GATEWAY, Job, PROXY_PORT, Setup, Stream};
+use crate::plan::{GATEWAY, Job, PROXY_PORT, Setup, Stream, cannot_keep};
 use crate::policy::Policy;
 use crate::profile::{Guarantee, Limit};
 use crate::report::{Enforcer, Isolation};
+use crate::sample::Member;
 use crate::sys::confine;
 use crate::sys::wire::{self, Reach};
 use blueprint::Blueprint;
 use foundation::Foundation;
-use protocol::{Failure, MAX_BODY, Order, Ready, Spawn, Stage};
+use procfs::InitFiles;
+use protocol::{Failure, Handles, MAX_BODY, Order, Ready, Spawn, Stage};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::process;
@@ -54,7 +58,10 @@ pub struct Enclosure {
     /// The root of the tmpfs. While this is open, so is the filesystem.
     scratch: Option<OwnedFd>,
     shared_memory: Option<File>,
-    cpu: Mutex<meter::CpuMeter>,
+    /// Absent if `/proc` cannot show the sandbox's processes.
+    init_files: Option<InitFiles>,
+    meter: Mutex<meter::Meter>,
+    is_for_session: bool,
     pinned_script: Option<OsString>,
     // Last, so that init takes the tmpfs down, as it exits, while the rest is dropped.
     foundation: Foundation,
@@ -135,7 +142,9 @@ impl Enclosure {
             blueprint,
             scratch: None,
             shared_memory: None,
-            cpu: Mutex::default(),
+            init_files: None,
+            meter: Mutex::default(),
+            is_for_session: setup.is_for_session,
             pinned_script: setup.pinned_script.clone(),
         })
     }
@@ -149,7 +158,17 @@ impl Enclosure {
         const SILENT: &str = "the sandbox did not come up";
         let (ruleset, walls) = (self.blueprint.ruleset.take(), take(&mut self.blueprint.walls));
         let ruleset = ruleset.as_ref().map(|it| it.fd.as_fd());
-        match wire::send(&*self.control(), &walls.len(), &[ruleset], &walls) {
+        // This is absent if `/proc` is that of another PID namespace, whose numbers are not ours.
+        let own_stat = File::open(format!("/proc/self/task/{}/stat", std::process::id())).ok();
+        if self.enforcers(policy).any(|it| it == Enforcer::Sampling)
+            && (own_stat.is_none() || !Path::new("/proc/thread-self/children").exists())
+        {
+            let cause = "/proc does not list this process's children";
+            let cure = "mount /proc for this PID namespace, on a kernel with CONFIG_PROC_CHILDREN";
+            return Err(cannot_keep(Guarantee::Limits, cause, cure));
+        }
+        let own_stat = own_stat.as_ref().map(AsFd::as_fd);
+        match wire::send(&*self.control(), &walls.len(), &[ruleset, own_stat], &walls) {
             // Init has failed, and its reply says why.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
             Err(errno) => return Err(io::Error::from(errno)).or_refuse(ErrorKind::Setup, SILENT),
@@ -158,8 +177,20 @@ impl Enclosure {
         // Queued now, so that init need not wait for it, unless its terminal must be set up first.
         let queued = setup.terminal.is_none().then(|| queue(self));
         let reply = wire::receive::<Ready>(&*self.control());
-        let (ready, [listener, resolver, terminal, scratch, shared_memory]) =
-            reply.map_err(io::Error::from).or_refuse(ErrorKind::Setup, SILENT)?;
+        let (ready, fds) = reply.map_err(io::Error::from).or_refuse(ErrorKind::Setup, SILENT)?;
+        let Handles { listener, resolver, terminal, scratch, shared_memory, stat, children } =
+            Handles::from_descriptors(fds);
+        if let (Some(_), Some(stat), Some(children)) = (own_stat, stat, children) {
+            if let Some(lifeline) =
+                self.foundation.lifeline.as_ref().filter(|_| !self.has_pid_namespace())
+            {
+                let _ = wire::send(lifeline, &(), &[own_stat, Some(children.as_fd())], &[]);
+            }
+            self.init_files = Some(InitFiles { stat: stat.into(), children: children.into() });
+            self.calibrate(policy);
+        } else if ready.is_ok() && self.enforcers(policy).any(|it| it == Enforcer::Sampling) {
+            return Err(ErrorKind::Setup.because("the sandbox's processes cannot be measured"));
+        }
         if let Some((terminal, (modes, size))) = terminal.as_ref().zip(setup.terminal.as_ref()) {
             termios::tcsetattr(terminal, OptionalActions::Now, modes)
                 .and_then(|()| termios::tcsetwinsize(terminal, *size))
@@ -171,6 +202,10 @@ impl Enclosure {
         }
         (self.scratch, self.shared_memory) = (scratch, shared_memory.map(File::from));
         Ok(ready.map(|()| Outlets { listener, resolver, terminal, published: Vec::new() }))
+    }
+
+    fn enforcers(&self, policy: &Policy) -> impl Iterator<Item = Enforcer> {
+        policy.limits.keys().map(|&limit| self.enforcer(limit))
     }
 
     fn control(&self) -> std::sync::MutexGuard<'_, UnixStream> {
@@ -278,8 +313,8 @@ impl Enclosure {
             .or_else(|_| connect(AddressFamily::INET6, Ipv6Addr::LOCALHOST.into()))
     }
 
-    /// Whether init leaves nothing running when it says that the last command has ended.
-    pub fn ends_with_last_command(&self) -> bool {
+    /// Whether one signal from init reaches every process, and the kernel ends them with init.
+    pub fn has_pid_namespace(&self) -> bool {
         self.host().has_namespaces()
     }
 
@@ -298,9 +333,26 @@ impl Enclosure {
         self.foundation.close();
     }
 
-    /// The process that all of the sandbox's descend from.
-    pub fn top(&self) -> i32 {
-        self.foundation.process.pid
+    pub fn init_files(&self) -> Option<&InitFiles> {
+        self.init_files.as_ref()
+    }
+
+    /// The sandbox's live processes. `command` is a process id as the sandbox numbers it.
+    pub fn members(&self, command: i32) -> Vec<Member> {
+        let Some(Ok(Some(tree))) = self.init_files.as_ref().map(InitFiles::tree) else {
+            return Vec::new();
+        };
+        let visible = tree.members.iter().filter(|it| it.is_alive()).map(|process| Member {
+            pid: process.pid,
+            // Init began a session, so no other group has an outside process in it.
+            group: Some(process.group).filter(|&group| group > 1 && group != tree.init.pid),
+            is_in_commands_group: process.inner_group() == command,
+            name: process.name.clone(),
+            cpu_us: crate::sys::process::cpu_us(process.pid).unwrap_or(0),
+        });
+        let hidden =
+            tree.hidden.iter().map(|&pid| Member { pid, name: "?".into(), ..Member::default() });
+        visible.chain(hidden).collect()
     }
 
     pub fn plan(&self) -> &Plan {

@@ -1,15 +1,16 @@
 //! What the supervisor and a sandbox's init say to each other.
 
 use crate::plan::CPath;
-use crate::sys::wire::Reach;
+use crate::sys::wire::{Descriptors, Reach};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use std::os::fd::OwnedFd;
 
 /// A command's program, directory, arguments and environment together. The kernel takes 6 MiB.
 pub const MAX_BODY: usize = 8 << 20;
 
 /// All that init needs in order to raise the walls. The first message gives its length, and comes
-/// with the Landlock ruleset.
+/// with the Landlock ruleset and the supervisor's `stat` file.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Walls<'a> {
     /// The [`Step`](crate::plan::step::Step)s of the root, as a [`list`].
@@ -120,12 +121,27 @@ pub type Ready = Result<(), Failure>;
 /// What the supervisor holds of a sandbox's inside.
 #[derive(Debug, Default)]
 pub struct Handles {
-    pub listener: Option<std::os::fd::OwnedFd>,
-    pub resolver: Option<std::os::fd::OwnedFd>,
-    pub terminal: Option<std::os::fd::OwnedFd>,
-    pub scratch: Option<std::os::fd::OwnedFd>,
+    pub listener: Option<OwnedFd>,
+    pub resolver: Option<OwnedFd>,
+    pub terminal: Option<OwnedFd>,
+    pub scratch: Option<OwnedFd>,
     /// `/proc/sysvipc/shm`, which shows the namespace of whoever opened it.
-    pub shared_memory: Option<std::os::fd::OwnedFd>,
+    pub shared_memory: Option<OwnedFd>,
+    /// Init's own `stat` and `children` in the host's `/proc`, which may hide them from others.
+    pub stat: Option<OwnedFd>,
+    pub children: Option<OwnedFd>,
+}
+
+impl Handles {
+    pub fn into_descriptors(self) -> Descriptors {
+        let Self { listener, resolver, terminal, scratch, shared_memory, stat, children } = self;
+        [listener, resolver, terminal, scratch, shared_memory, stat, children]
+    }
+
+    pub fn from_descriptors(descriptors: Descriptors) -> Self {
+        let [listener, resolver, terminal, scratch, shared_memory, stat, children] = descriptors;
+        Self { listener, resolver, terminal, scratch, shared_memory, stat, children }
+    }
 }
 
 pub trait At<T> {

@@ -21,8 +21,8 @@ use std::os::fd::{AsFd, OwnedFd};
 const NAMESPACES: i32 =
     libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWCGROUP;
 
-/// The steps that need no policy. Returns the socket of the sandbox's name server.
-pub fn begin(ground: &Ground) -> std::result::Result<Option<OwnedFd>, Failure> {
+/// The steps that need no policy.
+pub fn begin(ground: &Ground) -> std::result::Result<Handles, Failure> {
     if ground.has_namespaces {
         map_identity(&ground.identity).at(Stage::Identity)?;
     } else {
@@ -36,17 +36,22 @@ pub fn begin(ground: &Ground) -> std::result::Result<Option<OwnedFd>, Failure> {
         confine::unshare(NAMESPACES).at(Stage::Namespaces)?;
         rustix::system::sethostname(root::HOSTNAME.as_bytes()).at(Stage::Identity)?;
     }
-    Ok(resolver)
+    let [stat, children] = [c"/proc/self/stat", c"/proc/thread-self/children"]
+        .map(|path| openat(CWD, path, OFlags::CLOEXEC, Mode::empty()).ok());
+    Ok(Handles { resolver, stat, children, ..Handles::default() })
 }
 
-/// Returns what the supervisor is to hold, and the command's side of the terminal.
+/// Adds to `handles` what the supervisor is to hold. Returns the command's side of the terminal.
 pub fn raise(
     ground: &Ground,
     walls: &Walls,
     ruleset: Option<&Ruleset>,
-    resolver: Option<OwnedFd>,
-) -> std::result::Result<(Handles, Option<OwnedFd>), Failure> {
-    let mut handles = Handles { resolver, ..Handles::default() };
+    handles: &mut Handles,
+) -> std::result::Result<Option<OwnedFd>, Failure> {
+    if walls.measures_memory {
+        // So that each new page is a fault, which the kernel counts.
+        thread::disable_transparent_huge_pages(true).at(Stage::Process)?;
+    }
     if let Some(resolver) = handles.resolver.as_ref().filter(|_| walls.has_gateway) {
         // getaddrinfo gives no IPv4 answers on a machine whose only address is 127.0.0.1.
         sockets::add_loopback_address(resolver.as_fd(), Ipv4Addr::new(127, 0, 0, 2))
@@ -77,7 +82,8 @@ pub fn raise(
     }
     .at(Stage::Seccomp)?;
     let (outer, inner) = terminal.unzip();
-    Ok((Handles { terminal: outer, ..handles }, inner))
+    handles.terminal = outer;
+    Ok(inner)
 }
 
 /// The caller keeps its own ids, and no other id exists inside.

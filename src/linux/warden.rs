@@ -3,10 +3,11 @@
 //! or with a cgroup. It never allocates.
 
 use super::foundation::{BORN_INTO, Ground};
+use super::pause;
 use super::protocol::{At, Failure, Ready, Stage};
 use crate::sys::confine::write_file;
 use crate::sys::{self, clone, signals, wire};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, AtFlags, Mode, OFlags, RawDir};
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
@@ -38,14 +39,16 @@ pub fn main(ground: &Ground, control: BorrowedFd, supervisor: BorrowedFd, lifeli
                 clone::close_all_but(&mut [supervisor.as_raw_fd(), lifeline.as_raw_fd(), a, b, c])
                     .is_ok();
             if may_wait {
-                let _ = keep_awake(&init, [supervisor, lifeline]);
+                let _ = watch(&init, [supervisor, lifeline]);
             }
             let _ = process::pidfd_send_signal(&init.pidfd, Signal::KILL);
             let _ = init.wait();
             children.iter().for_each(|children| kill_descendants(children.as_fd()));
             // The supervisor may still want to read the cgroup's counters.
             if may_wait {
-                wait_for_any([supervisor, lifeline]);
+                while wait_for_any([supervisor, lifeline], None) == [false, true]
+                    && wire::receive::<()>(lifeline).is_ok()
+                {}
             }
         }
         Err(failure) => _ = wire::send(control, &Ready::Err(failure), &[], &[]),
@@ -101,23 +104,36 @@ fn start<'a>(
 }
 
 /// Returns which of `fds` are ready.
-fn wait_for_any<const N: usize>(fds: [BorrowedFd; N]) -> [bool; N] {
+fn wait_for_any<const N: usize>(fds: [BorrowedFd; N], timeout: Option<&Timespec>) -> [bool; N] {
     let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-    let _ = rustix::io::retry_on_intr(|| poll(&mut fds, None));
+    let _ = rustix::io::retry_on_intr(|| poll(&mut fds, timeout));
     fds.map(|fd| !fd.revents().is_empty())
 }
 
-/// Waits for init to end, or for one of `ends`. Without a PID namespace the command can stop init,
-/// which would then never report.
-fn keep_awake(init: &clone::Process, [supervisor, lifeline]: [BorrowedFd; 2]) -> Result<()> {
+/// Waits for init or the supervisor to end, or for the lifeline to be closed.
+fn watch(init: &clone::Process, [supervisor, lifeline]: [BorrowedFd; 2]) -> Result<()> {
     let changed = clone::signal_descriptor(libc::SIGCHLD)?;
-    while wait_for_any([changed.as_fd(), supervisor, lifeline, init.pidfd.as_fd()])
-        == [true, false, false, false]
-    {
-        rustix::io::read(&changed, &mut [0; size_of::<libc::signalfd_siginfo>()])?;
-        process::pidfd_send_signal(&init.pidfd, Signal::CONT)?;
+    let mut following: Option<(OwnedFd, pause::Tree)> = None;
+    loop {
+        let fds = [changed.as_fd(), lifeline, supervisor, init.pidfd.as_fd()];
+        let timeout = following.as_ref().map(|_| &pause::INTERVAL);
+        let [has_changed, has_message, false, false] = wait_for_any(fds, timeout) else {
+            return Ok(());
+        };
+        if has_changed {
+            // Without a PID namespace the command can stop init, which would then never report.
+            rustix::io::read(&changed, &mut [0; size_of::<libc::signalfd_siginfo>()])?;
+            process::pidfd_send_signal(&init.pidfd, Signal::CONT)?;
+        }
+        if has_message && let ((), [Some(stat), Some(children), ..]) = wire::receive(lifeline)? {
+            following = Some((stat, pause::Tree::new(init.pid, children)?));
+        }
+        if let Some((stat, tree)) = &mut following
+            && pause::is_stopped(OwnedFd::as_fd(stat))
+        {
+            tree.follow_stop(OwnedFd::as_fd(stat), supervisor);
+        }
     }
-    Ok(())
 }
 
 /// Kills children until none is left. Each one's own children become ours as it dies.

@@ -2,10 +2,13 @@
 
 use super::Enclosure;
 use super::mark::Mark;
-use crate::policy::{Policy, paths};
+use crate::disk_usage::DiskMeter;
+use crate::policy::Policy;
 use crate::profile::Limit;
 use crate::report::Enforcer;
+use crate::sample::{Member, Sample, Totals};
 use crate::sync::lock;
+use crate::sys::Rusage;
 use crate::sys::darwin::{self, Usage};
 use rustix::process::{Resource, Rlimit};
 use std::collections::HashMap;
@@ -21,9 +24,16 @@ pub fn rlimits(policy: &Policy) -> Vec<(Resource, Rlimit)> {
     crate::plan::rlimits(policy, 0, policy.limit(Limit::Processes).map(|most| most + others()))
 }
 
+#[derive(Debug, Default)]
+pub struct Meter {
+    cpu: CpuMeter,
+    disk: DiskMeter,
+    peak_memory: u64,
+}
+
 /// Processor time, in microseconds.
 #[derive(Debug, Default)]
-pub struct CpuMeter {
+struct CpuMeter {
     /// What each living process had used when last seen, by its id and start time.
     living: HashMap<(i32, u64), u64>,
     departed: u64,
@@ -53,31 +63,58 @@ impl Enclosure {
         }
     }
 
-    /// How long the sandbox can be left before its first look.
-    pub fn first_look(&self, policy: &Policy) -> Duration {
+    /// How long the sandbox can be left before its first sample.
+    pub fn first_sample(&self, policy: &Policy) -> Duration {
         policy.limit(Limit::Memory).or(policy.limit(Limit::Cpu)).map_or(LATEST, |_| WATCHFUL)
     }
 
-    /// The limit that has been passed, or else how long to wait before looking again.
-    pub fn look(&self, policy: &Policy) -> Result<Duration, Limit> {
-        let began = Instant::now();
+    fn usages(&self) -> Vec<(i32, Usage)> {
         let with_usage = |pid| Some((pid, darwin::usage(pid)?));
-        let members = Vec::from_iter(self.mark.bearers(&mut Mark::room()).filter_map(with_usage));
-        let used = [
-            (Limit::Processes, members.iter().map(|(_, it)| it.threads).sum()),
-            (Limit::Memory, members.iter().map(|(_, it)| it.footprint).sum()),
-            (Limit::Cpu, lock(&self.cpu).read(&members)),
-            (Limit::ScratchSize, self.scratch_directory().map_or(0, paths::disk_usage)),
-        ];
-        match used.iter().find(|&&(limit, used)| policy.limit(limit).is_some_and(|it| used > it)) {
-            Some(&(limit, _)) => Err(limit),
-            // Looking must not become a noticeable part of the work.
-            None => Ok(self.first_look(policy).max((began.elapsed() * 20).min(LATEST))),
-        }
+        self.mark.bearers(&mut Mark::room()).filter_map(with_usage).collect()
     }
 
-    /// The limit that was passed by the time the last command ended.
-    pub fn last_look(&self, policy: &Policy, _left: u64) -> Option<Limit> {
-        self.look(policy).err()
+    /// The sandbox's live processes.
+    pub fn members(&self, command: i32) -> Vec<Member> {
+        let member = |(pid, usage): (i32, Usage)| {
+            let group = rustix::process::getpgid(rustix::process::Pid::from_raw(pid));
+            Member {
+                pid,
+                group: None,
+                is_in_commands_group: group.is_ok_and(|group| group.as_raw_pid() == command),
+                name: format!("process {pid}"),
+                cpu_us: usage.cpu_us,
+            }
+        };
+        self.usages().into_iter().map(member).collect()
+    }
+
+    /// `departed` processes have just ended, and count as if they had not.
+    pub fn sample(&self, policy: &Policy, departed: u64) -> std::io::Result<Sample> {
+        let (began, members, mut meter) = (Instant::now(), self.usages(), lock(&self.meter));
+        let memory = members.iter().map(|(_, it)| it.footprint).sum();
+        meter.peak_memory = meter.peak_memory.max(memory);
+        let mut sample = Sample::new(self.first_sample(policy));
+        sample.compare(
+            policy,
+            Limit::Processes,
+            members.iter().map(|(_, it)| it.threads).sum::<u64>() + departed,
+        );
+        sample.compare(policy, Limit::Memory, memory);
+        sample.compare(policy, Limit::Cpu, meter.cpu.read(&members));
+        if let Some((dir, limit)) = self.scratch_directory().zip(policy.limit(Limit::ScratchSize)) {
+            sample.compare(policy, Limit::ScratchSize, meter.disk.measure(dir, limit)?);
+        }
+        // Sampling must not become a noticeable part of the work.
+        sample.next = sample.next.max((began.elapsed() * 20).min(LATEST));
+        Ok(sample)
+    }
+
+    /// Judges a command that has ended, by what it had `used` when it was reaped.
+    pub fn last_sample(&self, policy: &Policy, used: &Rusage) -> Totals {
+        let last = (!self.setup.is_for_session).then(|| self.sample(policy, 0).ok()).flatten();
+        let mut sample = last.unwrap_or(Sample::new(LATEST));
+        sample.compare(policy, Limit::Cpu, used.cpu_us / 1000);
+        let peak_memory = policy.limit(Limit::Memory).map(|_| lock(&self.meter).peak_memory);
+        Totals { exceeded: sample.exceeded, cpu_us: used.cpu_us, peak_memory }
     }
 }

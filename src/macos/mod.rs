@@ -49,7 +49,7 @@ pub struct Enclosure {
     monitors: Mutex<Option<Vec<(u64, Helper)>>>,
     /// Monitors that have been told to end, and not yet reaped.
     dismissed: Mutex<Vec<(u64, Helper)>>,
-    cpu: Mutex<limits::CpuMeter>,
+    meter: Mutex<limits::Meter>,
     reaped: Once,
 }
 
@@ -140,7 +140,7 @@ impl Enclosure {
             warden: Helper { pid, control },
             monitors: Mutex::new(Some(Vec::new())),
             dismissed: Mutex::default(),
-            cpu: Mutex::default(),
+            meter: Mutex::default(),
             reaped: Once::new(),
         };
         Ok((enclosure, outlets))
@@ -176,8 +176,7 @@ impl Enclosure {
         self.order(id, Order::Resume { has_terminal });
     }
 
-    /// Whether nothing is left running when the last command is said to have ended.
-    pub fn ends_with_last_command(&self) -> bool {
+    pub fn has_pid_namespace(&self) -> bool {
         false
     }
 

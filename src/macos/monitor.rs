@@ -3,7 +3,7 @@
 
 use super::mark::Mark;
 use crate::sys::darwin::{self, Happened, Launcher, Queue};
-use crate::sys::wire::{self, Event, Reach};
+use crate::sys::wire::{self, Event, Others, Reach};
 use crate::sys::{self, signals};
 use rustix::io::{Errno, Result};
 use rustix::process::{self, Pid, Resource, Rlimit};
@@ -51,7 +51,7 @@ impl Monitor<'_> {
             Err(errno) => return self.tell(failed(errno == Errno::TOOBIG, errno)),
         };
         match self.release(pid, &queue) {
-            Ok(Happened::Exec) => self.tell(Event::Started),
+            Ok(Happened::Exec) => self.tell(Event::Started { pid }),
             Ok(_) => {
                 let status = sys::wait(pid, 0).ok().flatten().map_or(0, |child| child.status);
                 let at_exec = libc::WEXITSTATUS(status) == EX_OSERR;
@@ -114,13 +114,15 @@ impl Monitor<'_> {
 
     /// Returns when the command has ended. Fails when the supervisor has gone.
     fn serve(&self, pid: i32, queue: &Queue, room: &mut [i32]) -> Result<()> {
+        let began = std::time::Instant::now();
         queue.watch_signal(libc::SIGCHLD)?;
         queue.watch_input(self.control.as_fd())?;
         loop {
             while let Some(child) = sys::wait(pid, libc::WNOHANG | libc::WUNTRACED)? {
-                let sys::Waited { status, cpu_us, max_rss_kb, .. } = child;
+                let sys::Waited { status, usage, .. } = child;
                 if !libc::WIFSTOPPED(status) {
-                    self.tell(Event::Ended { status, cpu_us, max_rss_kb, left: 0 });
+                    let wall_us = began.elapsed().as_micros() as u64;
+                    self.tell(Event::Ended { status, wall_us, usage, others: Others::Unknown });
                     return Ok(());
                 }
                 self.tell(Event::Stopped { signal: libc::WSTOPSIG(status) });

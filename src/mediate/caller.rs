@@ -1,7 +1,7 @@
 //! Looking into the process whose call is waiting.
 
 use super::decode::Place;
-use crate::linux::meter::proc_file;
+use crate::linux::procfs;
 use crate::sys::notify::{Call, Listener, read_memory};
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
@@ -113,7 +113,7 @@ impl Caller<'_> {
 
     /// A number from the `key` line of one of the caller's `/proc` tables.
     pub fn field(&self, table: &str, key: &str, radix: u32) -> Result<u32> {
-        let table = proc_file(self.call.thread, table);
+        let table = procfs::read(self.call.thread, table).ok().flatten().unwrap_or_default();
         let value = table.lines().find_map(|line| line.strip_prefix(key));
         value.and_then(|value| u32::from_str_radix(value.trim(), radix).ok()).ok_or(Errno::BADF)
     }

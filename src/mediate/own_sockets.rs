@@ -2,22 +2,16 @@
 
 use super::caller::Caller;
 use crate::linux::Enclosure;
-use crate::linux::meter::proc_file;
+use crate::linux::procfs;
+use crate::linux::unix_diag::{self, Attribute};
 use rustix::fs::{AtFlags, StatxFlags};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::OwnedFd;
 
 const MAX_REMEMBERED: usize = 1 << 18;
-
-/// From linux/sock_diag.h and linux/unix_diag.h.
-const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const SHOW_NAME_AND_FILE: u32 = 3;
-const NAME: u16 = 0;
-const FILE: u16 = 1;
-const LISTENING: u32 = 1 << 10;
 
 /// The inode numbers of the sockets that the sandbox has bound or listened on.
 #[derive(Default)]
@@ -54,7 +48,7 @@ impl OwnSockets {
 
     /// Whether the sandbox listens on the abstract `name`, which starts with its NUL.
     pub fn owns_name(&self, enclosure: &Enclosure, name: &[u8]) -> bool {
-        self.listeners_with(enclosure, NAME, name).is_ok_and(|owned| owned)
+        self.listeners_with(enclosure, Attribute::Name, name).is_ok_and(|owned| owned)
     }
 
     /// Whether the sandbox listens on the socket file `file`.
@@ -68,7 +62,7 @@ impl OwnSockets {
                 StatxFlags::INO | StatxFlags::MNT_ID,
             )
             .ok()?;
-            let mounts = proc_file(caller.call.thread, "mountinfo");
+            let mounts = procfs::read(caller.call.thread, "mountinfo").ok()??;
             let row = mounts
                 .lines()
                 .find_map(|row| row.strip_prefix(&format!("{} ", stat.stx_mnt_id)))?;
@@ -77,7 +71,7 @@ impl OwnSockets {
             Some([(stat.stx_ino as u32).to_ne_bytes(), device.to_ne_bytes()].concat())
         };
         identity().is_some_and(|identity| {
-            self.listeners_with(enclosure, FILE, &identity).is_ok_and(|owned| owned)
+            self.listeners_with(enclosure, Attribute::File, &identity).is_ok_and(|owned| owned)
         })
     }
 
@@ -85,7 +79,7 @@ impl OwnSockets {
     fn listeners_with(
         &self,
         enclosure: &Enclosure,
-        attribute: u16,
+        attribute: Attribute,
         value: &[u8],
     ) -> io::Result<bool> {
         let netlink = enclosure.socket(
@@ -93,34 +87,9 @@ impl OwnSockets {
             SocketType::DGRAM,
             libc::NETLINK_SOCK_DIAG as u32,
         )?;
-        let kind = u32::from(SOCK_DIAG_BY_FAMILY)
-            | ((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u32) << 16;
-        let request =
-            [40, kind, 0, 0, libc::AF_UNIX as u32, LISTENING, 0, SHOW_NAME_AND_FILE, 0, 0];
-        rustix::net::send(
-            &netlink,
-            request.map(u32::to_le_bytes).as_flattened(),
-            SendFlags::empty(),
-        )?;
-        let (mut buffer, mut owned) = (vec![0; 32 << 10], None);
-        loop {
-            let (length, _) = rustix::net::recv(&netlink, &mut buffer[..], RecvFlags::empty())?;
-            for (kind, message) in records::<4>(&buffer[..length]) {
-                if kind != SOCK_DIAG_BY_FAMILY {
-                    return Ok(i32::from(kind) == libc::NLMSG_DONE && owned == Some(true));
-                }
-                if let (Some(&[a, b, c, d]), Some(attributes)) =
-                    (message.get(20..24), message.get(32..))
-                    && records::<2>(attributes)
-                        .any(|(kind, it)| kind == attribute && &it[4..] == value)
-                {
-                    owned = Some(
-                        owned != Some(false)
-                            && self.0.contains(&u32::from_le_bytes([a, b, c, d]).into()),
-                    );
-                }
-            }
-        }
+        let mut listeners = unix_diag::list(netlink, unix_diag::LISTENING, attribute)?;
+        listeners.retain(|(_, theirs)| theirs == value);
+        Ok(!listeners.is_empty() && listeners.iter().all(|(inode, _)| self.0.contains(inode)))
     }
 }
 
@@ -128,17 +97,5 @@ fn socket_device() -> Option<u64> {
     static DEVICE: std::sync::OnceLock<Option<u64>> = std::sync::OnceLock::new();
     *DEVICE.get_or_init(|| {
         Some(rustix::fs::fstat(std::os::unix::net::UnixDatagram::unbound().ok()?).ok()?.st_dev)
-    })
-}
-
-/// Netlink's records: a length of `WIDTH` bytes, a type of two, and padding to four.
-fn records<const WIDTH: usize>(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    std::iter::from_fn(move || {
-        let length =
-            bytes.get(..WIDTH)?.iter().rfold(0, |length, &byte| length << 8 | usize::from(byte));
-        let record = bytes.get(..length)?;
-        let kind = u16::from_le_bytes(*record.get(WIDTH..)?.first_chunk()?);
-        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
-        Some((kind, record))
     })
 }

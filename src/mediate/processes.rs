@@ -3,12 +3,9 @@
 
 use super::Mediator;
 use super::caller::Caller;
-use crate::linux::meter::{descendants, stat_fields};
+use crate::linux::procfs::{InitFiles, Process};
 use crate::sys::notify::Answer;
 use rustix::io::{Errno, Result};
-
-const PARENT: usize = 0;
-const GROUP: usize = 1;
 
 impl Mediator {
     pub(super) fn judge_target_process(&self, name: &str, arguments: &[u64; 6]) -> Result<Answer> {
@@ -21,27 +18,25 @@ impl Mediator {
             ("setpriority" | "ioprio_set", _) => -1,
             _ => first,
         };
-        let in_group = |pid| stat_fields(pid).get(GROUP) == Some(&target.unsigned_abs().into());
+        let files = self.enclosure.init_files().ok_or(Errno::PERM)?;
         match target {
-            0 => Ok(()),
-            -1 => Err(Errno::PERM),
+            0 => {}
+            -1 => return Err(Errno::PERM),
             // A group is within one session, and no session is partly ours.
-            ..-1 => descendants(self.enclosure.top())
-                .iter()
-                .any(|it| in_group(it.pid))
-                .then_some(())
-                .ok_or(Errno::SRCH),
-            _ if stat_fields(target).is_empty() => Err(Errno::SRCH),
-            _ => self.is_inside(target).then_some(()).ok_or(Errno::PERM),
+            ..-1 => {
+                let tree = files.tree().ok().flatten().ok_or(Errno::SRCH)?;
+                if !tree.members.iter().any(|it| it.group == target.wrapping_neg()) {
+                    return Err(Errno::SRCH);
+                }
+            }
+            _ => {
+                let process = Process::read(target).ok().flatten().ok_or(Errno::SRCH)?;
+                if !is_inside(process, files) {
+                    return Err(Errno::PERM);
+                }
+            }
         }
-        .map(|()| Answer::Proceed)
-    }
-
-    fn is_inside(&self, pid: i32) -> bool {
-        let parent = |pid: &i32| {
-            stat_fields(*pid).get(PARENT).map(|&parent| parent as i32).filter(|&it| it > 0)
-        };
-        std::iter::successors(parent(&pid), parent).any(|ancestor| ancestor == self.enclosure.top())
+        Ok(Answer::Proceed)
     }
 
     /// Run as a program, the loader would map and start any file that it can read.
@@ -70,4 +65,11 @@ impl Mediator {
             .then_some(Answer::Proceed)
             .ok_or(Errno::ACCESS)
     }
+}
+
+fn is_inside(process: Process, files: &InitFiles) -> bool {
+    let Ok(Some(init)) = files.init() else { return false };
+    let parent = |child: &Process| Process::read(child.parent).ok().flatten();
+    std::iter::successors(Some(process), parent)
+        .any(|it| it.pid == init.pid || it.parent == init.pid)
 }

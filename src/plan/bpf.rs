@@ -87,6 +87,7 @@ fn return_value(action: Action) -> u32 {
     match action {
         Action::Allow => libc::SECCOMP_RET_ALLOW,
         Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
+        Action::Skip => libc::SECCOMP_RET_ERRNO,
         Action::Notify => libc::SECCOMP_RET_USER_NOTIF,
     }
 }
@@ -119,7 +120,8 @@ impl Compiler {
     }
 
     fn outcome(&self, action: Action) -> Target {
-        let action = if self.explain && action != Action::Allow { Action::Notify } else { action };
+        let action =
+            if self.explain && matches!(action, Action::Fail(_)) { Action::Notify } else { action };
         Target::Return(return_value(action))
     }
 

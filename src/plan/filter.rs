@@ -43,6 +43,8 @@ impl Arch {
 pub enum Action {
     Allow,
     Fail(i32),
+    /// Return success without making the call.
+    Skip,
     /// Ask the supervisor.
     Notify,
 }

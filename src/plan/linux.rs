@@ -3,7 +3,9 @@
 use super::filter::{Arch, Filter};
 use super::rights::{self, Grant, List};
 use super::step::Step;
-use super::traps::{ATTRIBUTES_BY_PATH, SET_UID_FILES, TRUNCATING_READS, Traps};
+use super::traps::{
+    ATTRIBUTES_BY_PATH, HIDING_FROM_METERS, HUGE_PAGES, SET_UID_FILES, TRUNCATING_READS, Traps,
+};
 use super::{Setup, bpf, cannot_keep, root};
 use crate::error::{ErrorKind, Result};
 use crate::policy::Policy;
@@ -110,10 +112,16 @@ impl Plan {
         check(policy, setup, host, traps)?;
 
         let hides_by_landlock = bare && keeps(Guarantee::Files);
+        let has_limit = |limit| policy.limit(limit).is_some();
+        let is_metered = has_limit(Limit::Memory)
+            || has_limit(Limit::Cpu)
+            || bare && has_limit(Limit::ScratchSize);
         let side_doors = [
             (hides_by_landlock && abi < ABI_TRUNCATE, TRUNCATING_READS),
             (hides_by_landlock, ATTRIBUTES_BY_PATH),
             (host.is_root && keeps(Guarantee::Syscalls), SET_UID_FILES),
+            (is_metered, HIDING_FROM_METERS),
+            (has_limit(Limit::Memory), HUGE_PAGES),
         ];
         let guards =
             traps.clauses().chain(side_doors.into_iter().filter(|it| it.0).flat_map(|it| it.1));

@@ -89,7 +89,7 @@ pub const IPC: &str = "shmget shmat shmdt shmctl semget semop semtimedop semctl 
 /// applied to the command alone.
 pub const INIT_NEEDS: &str = "ppoll read recvmsg sendmsg close clone wait4 kill socket ioctl \
     setpgid prlimit64 chdir openat fstat newfstatat statx dup2 dup3 fcntl rt_sigprocmask \
-    rt_sigaction seccomp exit exit_group getpid getpgid futex close_range";
+    rt_sigaction seccomp exit exit_group getpid getpgid futex close_range clock_gettime pread64";
 
 const NEW_NAMESPACES: c_int = CLONE_NEWUSER
     | CLONE_NEWNS

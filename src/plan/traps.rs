@@ -139,6 +139,15 @@ const IO_URING: &[Clause] = &[shut("io_uring_setup", &[], ENOSYS)];
 pub const ATTRIBUTES_BY_PATH: &[Clause] =
     &[shut("getxattr lgetxattr listxattr llistxattr getxattrat listxattrat", &[], EOPNOTSUPP)];
 
+/// The meters cannot read a process that is not dumpable. Programs such as ssh-agent stop if they
+/// are refused that, so they are told that it worked.
+pub const HIDING_FROM_METERS: &[Clause] =
+    &[Clause { calls: "prctl", when: &[Test::is(0, PR_SET_DUMPABLE)], then: Action::Skip }];
+
+/// With huge pages, page faults do not bound the peak of memory.
+pub const HUGE_PAGES: &[Clause] =
+    &[Clause { calls: "prctl", when: &[Test::is(0, PR_SET_THP_DISABLE)], then: Action::Skip }];
+
 const fn is_set_uid(argument: u8) -> Test {
     Test::has_any(argument, S_ISUID as c_int)
 }

@@ -407,6 +407,10 @@ impl Policy {
         self.waived.contains_key(&guarantee)
     }
 
+    pub(crate) fn timeout(&self) -> Option<std::time::Duration> {
+        self.limit(Limit::Timeout).map(std::time::Duration::from_millis)
+    }
+
     /// The value of `limit` in milliseconds, bytes or units, if it is set.
     pub fn limit(&self, limit: Limit) -> Option<u64> {
         self.limits.get(&limit).map(|(value, _)| *value)

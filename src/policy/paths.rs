@@ -197,25 +197,6 @@ pub fn is_within(path: &Path, dir: &Path) -> bool {
         .is_some_and(|rest| rest.first().is_none_or(|&next| next == b'/') || dir == b"/")
 }
 
-/// The space that the tree at `dir` takes.
-pub fn disk_usage(dir: &Path) -> u64 {
-    let (mut pending, mut total) = (vec![dir.to_owned()], 0);
-    let mut linked = std::collections::HashSet::new();
-    while let Some(dir) = pending.pop() {
-        // Too deep to be measured, so it could hold anything.
-        if dir.as_os_str().len() >= libc::PATH_MAX as usize {
-            return 1 << 61;
-        }
-        for entry in dir.read_dir().into_iter().flatten().flatten() {
-            let Ok(meta) = entry.metadata() else { continue };
-            let is_new = meta.nlink() == 1 || linked.insert(meta.ino());
-            total += if is_new { meta.blocks() * 512 } else { 0 };
-            pending.extend(meta.is_dir().then(|| entry.path()));
-        }
-    }
-    total
-}
-
 pub fn is_missing(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }

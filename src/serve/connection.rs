@@ -8,7 +8,6 @@ use super::messages::{self, Call, Failure, INVALID_REQUEST, Incoming};
 use super::{APPROVAL_PATIENCE, Server};
 use crate::Session;
 use crate::command::Handle;
-use crate::supervise::spares;
 use crate::sync::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
@@ -74,7 +73,6 @@ impl Connection {
             is_open,
             is_over: false.into(),
         });
-        spares::stock();
         connection.add_thread();
         let _ = closed.recv();
         let (closed_at, tick) = (Instant::now(), Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
@@ -117,7 +115,6 @@ impl Connection {
             };
             id.into_iter().for_each(|id| self.respond(id, &result));
             drop((served, aftermath));
-            spares::stock();
             lock(&self.in_flight).remove(&answered);
             drop(slot);
             let was_last = self.server.capacity.is_idle();

@@ -1,6 +1,8 @@
 //! Standing in for the command in the caller's shell: passing signals on, and stopping with it.
 
 use super::Run;
+use super::run::Phase;
+use super::shutdown::signal_each;
 use crate::profile::Limit;
 use crate::sys::signals::{self, FROM_TERMINAL};
 use crate::sys::wire::Reach;
@@ -10,22 +12,60 @@ pub const FORWARDED: [i32; 10] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGTSTP, SIGCONT];
 
 impl Run {
-    /// Acts on a signal that this process caught.
-    pub(super) fn forward(&mut self, caught: u8) {
+    /// Acts on a signal that this process caught. Returns whether it is one that ends a process.
+    pub(super) fn forward(&mut self, caught: u8) -> bool {
         let signal = i32::from(caught & !FROM_TERMINAL);
-        match (signal, &self.terminal) {
-            (SIGWINCH, Some(terminal)) => terminal.copy_size(),
-            (SIGCONT, _) => self.resume(),
-            (SIGTSTP, _) => {
+        let is_fatal = ![SIGWINCH, SIGCONT, SIGTSTP].contains(&signal);
+        match (self.phase, signal, &self.terminal) {
+            (Phase::Running, SIGWINCH, Some(terminal)) => terminal.copy_size(),
+            (Phase::Running, SIGCONT, _) => self.resume(),
+            (Phase::Running, SIGTSTP, _) => {
                 self.was_asked_to_stop = true;
                 self.signal(signal, Reach::Group);
             }
-            // A terminal would have signalled the command's whole group.
-            _ => self.signal(
-                signal,
-                if caught & FROM_TERMINAL == 0 { Reach::Command } else { Reach::Group },
-            ),
+            (Phase::Running, ..) => {
+                // A terminal would have signalled the command's whole group.
+                let reach = if caught & FROM_TERMINAL == 0 { Reach::Command } else { Reach::Group };
+                self.forwarded = Some((signal, reach));
+                self.signal(signal, reach);
+            }
+            (Phase::AwaitingOthers | Phase::CountingOthers, ..) if is_fatal => {
+                self.signal(signal, Reach::Everything);
+            }
+            _ => {}
         }
+        is_fatal
+    }
+
+    /// If a signal from outside has ended the command, gives it to the processes that it missed.
+    /// None gets it twice, which would interrupt its cleaning up.
+    pub(super) fn pass_on_fatal_signal(&mut self) {
+        let had_keys = self.terminal.as_ref().is_some_and(|terminal| terminal.is_taking_keys());
+        if let Some(terminal) = &mut self.terminal {
+            // What is typed from now on is for the caller's shell.
+            terminal.wants_keys = false;
+            terminal.release();
+        }
+        let status = self.exit.map_or(0, |exit| exit.status);
+        if !WIFSIGNALED(status) || self.schedule.has_begun() {
+            return;
+        }
+        let signal = WTERMSIG(status);
+        let reached = match self.forwarded {
+            Some((forwarded, reach)) if forwarded == signal => reach,
+            _ if had_keys && [SIGINT, SIGQUIT].contains(&signal) => Reach::Group,
+            _ => return,
+        };
+        match reached {
+            Reach::Command => self.signal(signal, Reach::Everything),
+            _ => self.signal_other_groups(signal),
+        }
+    }
+
+    fn signal_other_groups(&self, signal: i32) {
+        let mut members = self.members();
+        members.retain(|member| !member.is_in_commands_group);
+        signal_each(&members, signal);
     }
 
     /// Acts on the command having been stopped by `signal`.
@@ -40,23 +80,21 @@ impl Run {
                 return self.resume();
             }
         }
-        // While this process is stopped nothing holds these limits, so the command cannot be the
-        // one to stop it, and all that the command started stops too.
-        let is_limited = [Limit::Timeout, Limit::Cpu, Limit::Memory]
-            .iter()
-            .any(|&it| self.instance.policy.limit(it).is_some());
-        if self.signals.is_none() || !was_asked && (is_limited || self.terminal.is_none()) {
+        // A command must not be able to put off its own timeout by stopping this process.
+        let has_timeout = self.instance.policy.limit(Limit::Timeout).is_some();
+        if self.signals.is_none() || !was_asked && (has_timeout || self.terminal.is_none()) {
             return;
         }
-        self.terminal.iter_mut().for_each(|terminal| terminal.release());
-        if is_limited {
-            self.signal(SIGSTOP, Reach::Everything);
+        if let Some(terminal) = &mut self.terminal {
+            terminal.release();
         }
+        // While this process is stopped nothing holds the limits, so the whole run stops too.
+        self.signal(SIGSTOP, Reach::Everything);
         let _ = signals::suspend(had_keys && was_asked);
-        if is_limited {
-            self.signal(SIGCONT, Reach::Everything);
-        }
         self.resume();
+        if !self.instance.enclosure.has_pid_namespace() {
+            self.signal_other_groups(SIGCONT);
+        }
     }
 
     fn resume(&mut self) {

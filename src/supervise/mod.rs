@@ -1,12 +1,17 @@
 //! Watching over a running command: its streams, terminal, signals and limits, and its report.
 
+mod handover;
+mod input;
 mod job_control;
 mod output;
+mod output_file;
 mod run;
 mod services;
-pub mod spares;
+mod shutdown;
 mod streams;
 mod terminal;
+mod transfer;
+mod verdict;
 
 pub use run::{Ended, IS_ASKING, Remains, Run};
 pub use services::Services;
@@ -20,8 +25,10 @@ use crate::platform::Enclosure;
 use crate::policy::Policy;
 use crate::profile::{Guarantee, Limit};
 use crate::report::{Isolation, LimitRecord, Report};
-use std::path::PathBuf;
+use crate::sample::Sample;
+use crate::text::quoted;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 /// A built sandbox and what serves it. Clones are of the same sandbox.
 #[derive(Clone)]
@@ -30,8 +37,9 @@ pub struct Instance {
     journal: Arc<Journal>,
     gateway: Arc<Gateway>,
     /// The limit for which the whole sandbox was ended.
-    pub passed: Arc<OnceLock<Limit>>,
-    uncovered: Arc<OnceLock<PathBuf>>,
+    pub exceeded: Arc<OnceLock<Limit>>,
+    /// The guarantee that could no longer be kept, and why.
+    breach: Arc<OnceLock<(Guarantee, String)>>,
     files_watched: bool,
     // Last, because dropping it waits for init, which is exiting while the rest is dropped.
     pub enclosure: Arc<Enclosure>,
@@ -55,8 +63,8 @@ impl Instance {
             enclosure: enclosure.into(),
             journal,
             gateway,
-            passed: Arc::default(),
-            uncovered: Arc::default(),
+            exceeded: Arc::default(),
+            breach: Arc::default(),
             files_watched,
         }
     }
@@ -68,15 +76,40 @@ impl Instance {
         self.gateway.close();
     }
 
-    /// Whether the walls are still as they were built. When the host replaces a denied or protected
-    /// file, the kernel drops the mount that covered it, and the sandbox must then be ended.
-    pub fn is_intact(&self) -> bool {
+    /// Gives every process SIGTERM, and time to clean up.
+    pub fn wind_down(&self) {
+        shutdown::signal_each(&self.enclosure.members(0), libc::SIGTERM);
+        shutdown::signal_each(&self.enclosure.members(0), libc::SIGCONT);
+        let began = Instant::now();
+        while began.elapsed() < shutdown::TO_CLEAN_UP && !self.enclosure.members(0).is_empty() {
+            match self.sample(0) {
+                Some(sample) if !sample.is_runaway => {
+                    std::thread::sleep(sample.next.min(Duration::from_millis(5)));
+                }
+                _ => return,
+            }
+        }
+    }
+
+    /// Measures the sandbox. Gives nothing if a guarantee no longer holds: it must then be ended.
+    pub fn sample(&self, departed: u64) -> Option<Sample> {
+        let sample = self.enclosure.sample(&self.policy, departed);
+        if let Err(error) = &sample {
+            let cause = format!("the run's use of its limits could not be measured ({error})");
+            self.breach.get_or_init(|| (Guarantee::Limits, cause));
+        }
+        sample.ok().filter(|_| self.breach().is_none())
+    }
+
+    /// When the host replaces a denied or protected file, the kernel drops the mount that covered it.
+    fn breach(&self) -> Option<&(Guarantee, String)> {
         let has_mounts =
             self.enclosure.isolation() == Isolation::Namespaces && !self.policy.is_staged;
         if has_mounts && let Some(path) = self.policy.files.replaced() {
-            self.uncovered.get_or_init(|| path.clone());
+            let cause = || format!("the host replaced {}, which uncovered it", quoted(path));
+            self.breach.get_or_init(|| (Guarantee::Protect, cause()));
         }
-        self.uncovered.get().is_none()
+        self.breach.get()
     }
 
     /// A report that says what this sandbox enforces.

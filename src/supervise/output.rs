@@ -1,11 +1,12 @@
 //! Copying a command's output, and cutting it at the limit.
 
+use crate::sync::lock;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use std::io::{self, PipeReader, PipeWriter, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 
 const CHUNK: usize = 64 << 10;
 /// More than a pipe or terminal holds. In a session, a background process may never stop writing.
@@ -16,7 +17,7 @@ const MOST_LEFT_OVER: usize = 2 << 20;
 pub struct Budget {
     limit: Option<u64>,
     used: AtomicU64,
-    /// Streams that have been cut, kept open so that the command is killed and does not see EPIPE.
+    /// Streams that have been cut. They stay open, so that the command can end in good order.
     cut: Mutex<Vec<OwnedFd>>,
 }
 
@@ -25,8 +26,13 @@ impl Budget {
         Arc::new(Self { limit, ..Self::default() })
     }
 
-    pub fn is_passed(&self) -> bool {
+    pub fn is_exceeded(&self) -> bool {
         self.limit.is_some_and(|limit| self.used.load(Relaxed) > limit)
+    }
+
+    /// The streams that have been cut since this was last asked.
+    pub fn take_cut(&self) -> Vec<OwnedFd> {
+        std::mem::take(&mut lock(&self.cut))
     }
 
     /// Appends to `bytes` what `source` has now and the budget allows. Returns how much there was,
@@ -43,12 +49,17 @@ impl Budget {
             limit.saturating_sub(self.used.fetch_add(length as u64, Relaxed))
         });
         bytes.truncate(start + room.min(length as u64) as usize);
-        if self.is_passed() {
-            crate::sync::lock(&self.cut).extend(source.try_clone());
+        if self.is_exceeded() {
+            lock(&self.cut).extend(source.try_clone());
             return None;
         }
         Some(length)
     }
+}
+
+/// Throws away what a stream that was cut has now. Returns whether it may have more.
+pub fn discard(source: &OwnedFd) -> bool {
+    Budget::default().read(source, &mut Vec::with_capacity(CHUNK)).is_some()
 }
 
 /// Output that is kept in memory. Keeping it cannot block, so it needs no thread.
@@ -69,15 +80,18 @@ impl Capture {
         length.unwrap_or(0)
     }
 
-    pub fn finish(mut self, budget: &Budget) -> Vec<u8> {
+    /// Takes what has been written so far, and closes the stream.
+    pub fn drain(&mut self, budget: &Budget) {
         let enough = self.bytes.len() + MOST_LEFT_OVER;
         while self.read_some(budget) > 0 && self.bytes.len() < enough {}
-        self.bytes
+        self.source = None;
     }
 }
 
 pub enum Sink {
     Descriptor(OwnedFd),
+    /// A socket that is the command's input too, whose peer is told when the output ends.
+    Peer(OwnedFd),
     Writer(Box<dyn Write + Send>),
     /// `adds_returns` if the terminal turns a newline into two characters, as ours already has.
     Terminal {
@@ -87,18 +101,33 @@ pub enum Sink {
 }
 
 impl Sink {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+    /// The descriptor that shows when its reader has gone. The command's next write must then fail.
+    pub fn hang_up(&self) -> Option<BorrowedFd<'_>> {
         match self {
-            Self::Descriptor(fd) => write_waiting(fd, bytes),
-            Self::Writer(writer) => writer.write_all(bytes),
+            Self::Descriptor(fd) => Some(fd.as_fd()),
+            _ => None,
+        }
+    }
+}
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Descriptor(fd) | Self::Peer(fd) => write_waiting(fd, bytes)?,
+            Self::Writer(writer) => writer.write_all(bytes)?,
             Self::Terminal { fd, adds_returns } => {
                 let is_added = |at: &usize| *adds_returns && bytes[*at..].starts_with(b"\r\n");
                 let kept: Vec<u8> =
                     (0..bytes.len()).filter(|at| !is_added(at)).map(|at| bytes[at]).collect();
                 // Once the terminal has hung up the output is dropped, or the command would block.
-                write_waiting(fd, &kept).or(Ok(()))
+                let _ = write_waiting(fd, &kept);
             }
         }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if let Self::Writer(writer) = self { writer.flush() } else { Ok(()) }
     }
 }
 
@@ -113,43 +142,85 @@ fn write_waiting(fd: &OwnedFd, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
+/// One stream of output, and where it goes.
+pub struct Route {
+    pub source: OwnedFd,
+    pub sink: Sink,
+    /// In a session, the command's background processes go on writing to it after the command ends.
+    pub outlives_command: bool,
+}
+
+impl Route {
+    pub fn new(source: impl Into<OwnedFd>, sink: Sink) -> Self {
+        Self { source: source.into(), sink, outlives_command: false }
+    }
+
+    /// Copies until the stream ends, or until `stop` is closed and what was written by then is through.
+    fn copy(&mut self, budget: &Budget, stop: Option<&PipeReader>) -> io::Result<()> {
+        let (mut bytes, mut left_over) = (Vec::with_capacity(CHUNK), 0);
+        while left_over < MOST_LEFT_OVER {
+            let source = self.source.as_fd();
+            let mut fds = [
+                PollFd::from_borrowed_fd(source, PollFlags::IN),
+                PollFd::from_borrowed_fd(stop.map_or(source, AsFd::as_fd), PollFlags::IN),
+                PollFd::from_borrowed_fd(self.sink.hang_up().unwrap_or(source), PollFlags::empty()),
+            ];
+            retry_on_intr(|| poll(&mut fds, None))?;
+            let [_, is_stopping, has_hung_up] = fds.map(|fd| !fd.revents().is_empty());
+            if has_hung_up && self.sink.hang_up().is_some() {
+                break;
+            }
+            let is_stopping = is_stopping && stop.is_some();
+            bytes.clear();
+            let length = budget.read(&self.source, &mut bytes);
+            self.sink.write_all(&bytes)?;
+            match (length, &self.sink) {
+                (Some(0), _) if is_stopping => break,
+                (Some(length), _) => left_over += if is_stopping { length } else { 0 },
+                (None, Sink::Peer(socket)) => {
+                    let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+                    break;
+                }
+                (None, _) => break,
+            }
+        }
+        self.sink.flush()
+    }
+}
+
 /// A thread that copies one stream, so that a reader who stops cannot stop the supervisor.
 pub struct Relay {
     /// Reads as closed once the thread has finished.
     pub done: PipeReader,
     /// Closing this tells the thread to copy what is left and finish.
     pub stop: Option<PipeWriter>,
-    thread: std::thread::JoinHandle<io::Result<()>>,
+    outcome: mpsc::Receiver<io::Result<()>>,
 }
 
 impl Relay {
-    pub fn start(source: OwnedFd, mut sink: Sink, budget: Arc<Budget>) -> io::Result<Self> {
-        rustix::io::ioctl_fionbio(&source, true)?;
+    pub fn start(mut route: Route, budget: Arc<Budget>) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&route.source, true)?;
         let ((done, finished), (stopped, stop)) = (io::pipe()?, io::pipe()?);
-        let mut copy = move || {
-            let (mut bytes, mut left_over) = (Vec::with_capacity(CHUNK), 0);
-            while left_over < MOST_LEFT_OVER {
-                let mut fds =
-                    [PollFd::new(&source, PollFlags::IN), PollFd::new(&stopped, PollFlags::IN)];
-                retry_on_intr(|| poll(&mut fds, None))?;
-                let is_stopping = !fds[1].revents().is_empty();
-                bytes.clear();
-                let length = budget.read(&source, &mut bytes);
-                sink.write(&bytes)?;
-                match length {
-                    Some(0) if is_stopping => break,
-                    Some(length) => left_over += if is_stopping { length } else { 0 },
-                    None => break,
-                }
+        let (report, outcome) = mpsc::sync_channel(1);
+        std::thread::Builder::new().spawn(move || {
+            let result = route.copy(&budget, Some(&stopped));
+            if matches!(route.sink, Sink::Peer(_)) && result.is_err() {
+                // The input relay has a copy of it, so closing it would not fail the command's writes.
+                let _ = rustix::net::shutdown(&route.source, rustix::net::Shutdown::Read);
             }
-            if let Sink::Writer(writer) = &mut sink { writer.flush() } else { Ok(()) }
-        };
-        let thread = std::thread::Builder::new().spawn(move || (copy(), drop(finished)).0)?;
-        Ok(Self { done, stop: Some(stop), thread })
+            let route = Some(route).filter(|it| it.outlives_command && result.is_ok());
+            let _ = report.send(result);
+            drop(finished);
+            if let Some(mut route) = route {
+                let _ = route.copy(&budget, None);
+            }
+        })?;
+        Ok(Self { done, stop: Some(stop), outcome })
     }
 
     /// Why output was lost, unless it was only that the reader had had enough.
     pub fn failure(self) -> Option<io::Error> {
-        self.thread.join().ok()?.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
+        let error = self.outcome.recv().ok()?.err()?;
+        (error.kind() != io::ErrorKind::BrokenPipe).then_some(error)
     }
 }

@@ -1,16 +1,18 @@
-//! One command, from its start to its report.
+//! One command, from its start until all that it started has ended and its output is delivered.
 
 use super::job_control::FORWARDED;
-use super::output::Relay;
+use super::shutdown::{self, Schedule, Step, TO_DIE};
+use super::transfer::{self, Transfer, Watch};
+use super::verdict::Exit;
 use super::{Instance, Services, Terminal, Wiring};
 use crate::error::{Context, ErrorKind, Result};
 use crate::plan::Job;
 use crate::policy::Program;
-use crate::profile::{Guarantee, Limit};
-use crate::report::{ProgramRecord, Report, Status, Usage};
+use crate::profile::Limit;
+use crate::report::{ProgramRecord, Report};
+use crate::sample::Member;
 use crate::sys::signals;
-use crate::sys::wire::{self, Event, Reach};
-use crate::text::quoted;
+use crate::sys::wire::{self, Event, Others, Reach};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use std::io::{self, PipeReader, Read};
@@ -19,13 +21,10 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// Between SIGTERM and SIGKILL, at a timeout.
-const GRACE: Duration = Duration::from_secs(2);
-/// How long init is given to kill everything before it is killed itself.
-const LAST_WAIT: Duration = Duration::from_secs(1);
-
 /// However short its timeout, a command is given this long to start.
 const TO_START: Duration = Duration::from_secs(10);
+/// How often the processes that remain are counted, where nothing says when they have gone.
+const RECOUNT: Duration = Duration::from_millis(5);
 
 /// Set while stockade has a question on the terminal, whose answer is not for the command.
 pub static IS_ASKING: AtomicBool = AtomicBool::new(false);
@@ -35,19 +34,20 @@ enum Ready {
     Event,
     Signal,
     Service(usize),
-    Capture(usize),
-    Relay(usize),
-    Feed,
+    Stream(transfer::Ready),
     Keys,
     RoomForKeys,
 }
 
-/// What is done when the deadline comes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Escalation {
-    Terminate,
-    Kill,
-    KillSandbox,
+pub(super) enum Phase {
+    Running,
+    /// The command has ended, and init will say when the last of the others has.
+    AwaitingOthers,
+    /// The command has ended, and the others are being counted.
+    CountingOthers,
+    /// Only output is left to deliver.
+    Draining,
 }
 
 pub struct Ended {
@@ -65,18 +65,26 @@ pub struct Remains {
 pub struct Run {
     pub instance: Instance,
     pub id: u64,
-    /// Present if the sandbox is this command's alone, and ends with it.
+    /// The command's process and group, as the sandbox numbers them.
+    pid: i32,
+    pub(super) owns_sandbox: bool,
     services: Option<Services>,
     events: UnixStream,
-    wiring: Wiring,
-    relays: Vec<Relay>,
+    pub(super) transfer: Transfer,
     pub(super) terminal: Option<Terminal>,
     pub(super) signals: Option<&'static PipeReader>,
     pub(super) was_asked_to_stop: bool,
-    began: Instant,
-    deadline: Option<(Instant, Escalation)>,
-    next_look: Option<Instant>,
-    report: Report,
+    /// The last signal that was passed on, and whom it reached.
+    pub(super) forwarded: Option<(i32, Reach)>,
+    pub(super) began: Instant,
+    pub(super) phase: Phase,
+    pub(super) schedule: Schedule,
+    next_sample: Option<Instant>,
+    /// Absent until the command ends, and if the sandbox was killed first.
+    pub(super) exit: Option<Exit>,
+    /// The names of the processes that did not end in their time.
+    pub(super) killed: Vec<String>,
+    pub(super) report: Report,
 }
 
 impl Run {
@@ -84,90 +92,81 @@ impl Run {
         signals::catch(&FORWARDED).or_refuse(ErrorKind::Setup, "cannot catch signals")
     }
 
-    /// Waits for `job`, which has been given to `instance`, to start.
+    /// Waits for `job`, which has been given to `instance`, to start. There are `services` only if
+    /// the sandbox is this command's alone, and ends with it.
     pub fn start(
         instance: Instance,
         services: Option<Services>,
         (job, events): (Job, UnixStream),
-        mut wiring: Wiring,
+        wiring: Wiring,
         mut terminal: Option<Terminal>,
         signals: Option<&'static PipeReader>,
     ) -> Result<Self> {
         let (id, program) = ({ job.id }, { job }.program);
-        let began = Instant::now();
-        terminal.iter_mut().for_each(|terminal| _ = terminal.claim());
-        let budget = &wiring.budget;
-        let relays = wiring
-            .relays
-            .drain(..)
-            .map(|(source, sink)| Relay::start(source, sink, budget.clone()));
-        let relays =
-            relays.collect::<io::Result<_>>().or_refuse(ErrorKind::Setup, "cannot relay output");
-        let relays = match (relays, await_start(&instance, &program, &events)) {
-            (Ok(relays), Ok(())) => relays,
+        if let Some(terminal) = &mut terminal {
+            terminal.claim();
+        }
+        let policy = &instance.policy;
+        let transfer = Transfer::start(wiring, policy.limit(Limit::FileSize).is_some())
+            .or_refuse(ErrorKind::Setup, "cannot relay output");
+        let (transfer, pid) = match (transfer, await_start(&instance, &program, &events)) {
+            (Ok(transfer), Ok(pid)) => (transfer, pid),
             (Err(error), _) | (_, Err(error)) => {
                 instance.enclosure.signal(id, libc::SIGKILL, Reach::Everything);
-                services.into_iter().for_each(|services| instance.close(services));
+                if let Some(services) = services {
+                    instance.close(services);
+                }
                 return Err(error);
             }
         };
-        let policy = &instance.policy;
-        let timeout = policy.limit(Limit::Timeout).map(Duration::from_millis);
+        let began = Instant::now();
         Ok(Self {
-            deadline: timeout.map(|timeout| (began + timeout, Escalation::Terminate)),
-            next_look: services.as_ref().map(|_| began + instance.enclosure.first_look(policy)),
+            schedule: Schedule::new(policy.timeout().map(|timeout| began + timeout)),
+            next_sample: services.as_ref().map(|_| began + instance.enclosure.first_sample(policy)),
             report: Report { program: ProgramRecord::from(&program), ..instance.blank_report() },
+            owns_sandbox: services.is_some(),
             was_asked_to_stop: false,
+            forwarded: None,
+            phase: Phase::Running,
+            exit: None,
+            killed: Vec::new(),
             instance,
             id,
+            pid,
             services,
             events,
-            wiring,
-            relays,
+            transfer,
             terminal,
             signals,
             began,
         })
     }
 
-    pub(super) fn signal(&self, signal: i32, reach: Reach) {
-        self.instance.enclosure.signal(self.id, signal, reach);
-    }
-
-    /// Supervises the command until it has ended and its output has been delivered.
+    /// Supervises the run until it has ended and its output has been delivered.
     pub fn wait(mut self) -> Ended {
-        let last = loop {
-            let wake =
-                [self.deadline.map(|(when, _)| when), self.next_look].into_iter().flatten().min();
-            match self.poll(wake, true) {
-                Some(Ready::Event) => match wire::receive(&self.events) {
-                    Ok((Event::Stopped { signal }, _)) => self.follow_stop(signal),
-                    last => break last.ok().map(|(event, _)| event),
-                },
+        let mut is_empty = false;
+        while self.phase != Phase::Draining {
+            let recount = (self.phase == Phase::CountingOthers).then(|| Instant::now() + RECOUNT);
+            let wake = [self.schedule.due(), self.next_sample, recount].into_iter().flatten().min();
+            match self.poll(wake) {
+                Some(Ready::Event) => is_empty = self.take_event(),
+                _ if recount.is_some() && self.members().is_empty() => self.phase = Phase::Draining,
                 _ => self.keep_limits(),
             }
-        };
-        // Without a last word from init, the sandbox has been killed.
-        let (status, cpu_us, max_rss_kb, left) = match last {
-            Some(Event::Ended { status, cpu_us, max_rss_kb, left }) => {
-                (status, cpu_us, max_rss_kb, left)
-            }
-            _ => (libc::SIGKILL, 0, 0, 0),
-        };
-        let wall_ms = self.began.elapsed().as_micros() as f64 / 1000.0;
-        self.report.usage = Usage { wall_ms, cpu_ms: cpu_us as f64 / 1000.0, max_rss_kb };
-        if let Some(services) = &self.services {
-            let Instance { enclosure, policy, .. } = &self.instance;
-            self.report.limit = self.report.limit.or_else(|| enclosure.last_look(policy, left));
-            // An init that has emptied its sandbox is waited for when the enclosure is dropped.
-            let has_emptied = last.is_some() && enclosure.ends_with_last_command();
-            // A published port must be free again by the time that the caller hears of the end.
-            if !has_emptied || services.are_running() || !policy.network.publish.is_empty() {
-                self.services.take().into_iter().for_each(|it| self.instance.close(it));
-            }
         }
-        let outputs = self.drain();
-        let report = self.conclude(status);
+        self.take_last_sample();
+        // An init that has emptied its sandbox is waited for when the enclosure is dropped. But a
+        // published port must be free again by the time that the caller hears of the end.
+        let can_wait = is_empty
+            && self.instance.enclosure.has_pid_namespace()
+            && self.instance.policy.network.publish.is_empty();
+        if let Some(services) = self.services.take_if(|it| !can_wait || it.are_running()) {
+            self.instance.close(services);
+        }
+        self.drain();
+        self.terminal = None;
+        let outputs = self.transfer.finish(&mut self.report);
+        let report = self.conclude();
         Ended {
             report,
             outputs,
@@ -175,198 +174,216 @@ impl Run {
         }
     }
 
-    /// Waits until `wake` at the latest, and serves what is ready. Returns what the caller must see to.
-    fn poll(&mut self, wake: Option<Instant>, is_running: bool) -> Option<Ready> {
-        let mut watched = Vec::with_capacity(8);
-        watched.extend(
-            self.relays
-                .iter()
-                .enumerate()
-                .rev()
-                .map(|(at, it)| (Ready::Relay(at), it.done.as_fd())),
-        );
-        watched.extend(self.signals.map(|pipe| (Ready::Signal, pipe.as_fd())));
-        if is_running {
-            let waiting = self.services.iter().flat_map(|it| it.waiting.iter().enumerate().rev());
-            watched.extend(waiting.map(|(at, (fd, _))| (Ready::Service(at), fd.as_fd())));
-            let captures = self.wiring.captures.iter().enumerate();
-            watched.extend(captures.filter_map(|(at, it)| {
-                Some((Ready::Capture(at), it.as_ref()?.source.as_ref()?.as_fd()))
-            }));
-            watched.extend(self.wiring.feed.as_ref().map(|feed| (Ready::Feed, feed.to.as_fd())));
-            watched.extend(self.terminal.as_ref().and_then(|terminal| {
-                match terminal.keys.as_ref()? {
-                    keys if !keys.is_empty() => Some((Ready::RoomForKeys, keys.to.as_fd())),
-                    _ => (terminal.is_taking_keys() && !IS_ASKING.load(Relaxed))
-                        .then(|| (Ready::Keys, terminal.user.as_fd())),
-                }
-            }));
-            watched.push((Ready::Event, self.events.as_fd()));
-        }
-        let wanted = |ready| {
-            if matches!(ready, Ready::Feed | Ready::RoomForKeys) {
-                PollFlags::OUT
-            } else {
-                PollFlags::IN
+    /// Returns whether init has said that no process is left.
+    fn take_event(&mut self) -> bool {
+        match wire::receive(&self.events).map(|(event, _)| event) {
+            Ok(Event::Stopped { signal }) => self.follow_stop(signal),
+            Ok(Event::Ended { status, wall_us, usage, others }) => {
+                self.exit = Some(Exit { status, wall: Duration::from_micros(wall_us), usage });
+                self.command_ended(others);
+                return others == Others::None;
             }
-        };
-        let mut fds: Vec<_> = watched
-            .iter()
-            .map(|&(ready, fd)| PollFd::from_borrowed_fd(fd, wanted(ready)))
-            .collect();
-        let timeout = wake.and_then(|wake| {
-            Timespec::try_from(wake.saturating_duration_since(Instant::now())).ok()
-        });
-        let _ = poll(&mut fds, timeout.as_ref());
-        let ready = watched.iter().zip(&fds).filter(|(_, fd)| !fd.revents().is_empty());
-        let ready: Vec<_> =
-            ready.map(|(&(ready, _), fd)| (ready, fd.revents().contains(PollFlags::IN))).collect();
-        ready
-            .into_iter()
-            .filter_map(|(ready, has_input)| self.serve(ready, has_input, is_running))
-            .last()
+            Ok(Event::Emptied { usage }) => {
+                self.exit = self.exit.map(|exit| Exit { usage, ..exit });
+                self.phase = Phase::Draining;
+                return true;
+            }
+            // Without a last word from init, the sandbox has been killed.
+            _ => self.phase = Phase::Draining,
+        }
+        false
     }
 
-    fn serve(&mut self, ready: Ready, has_input: bool, is_running: bool) -> Option<Ready> {
+    fn command_ended(&mut self, others: Others) {
+        // In a session, what a command leaves is a background job, unless the command was cut short.
+        let awaits_others = self.owns_sandbox || self.schedule.has_begun();
+        self.phase = match others {
+            Others::Running => Phase::AwaitingOthers,
+            Others::Unknown if awaits_others && !self.members().is_empty() => Phase::CountingOthers,
+            Others::Unknown | Others::None => Phase::Draining,
+        };
+        if self.phase != Phase::Draining {
+            self.pass_on_fatal_signal();
+            self.schedule.command_ended();
+            // The command was one of the processes until a moment ago.
+            self.sample(1);
+        }
+    }
+
+    /// The live processes that end with this run.
+    pub(super) fn members(&self) -> Vec<Member> {
+        let mut members = self.instance.enclosure.members(self.pid);
+        members.retain(|member| self.owns_sandbox || member.is_in_commands_group);
+        members
+    }
+
+    pub(super) fn signal(&self, signal: i32, reach: Reach) {
+        let is_for_init = match reach {
+            Reach::Everything if self.owns_sandbox => self.instance.enclosure.has_pid_namespace(),
+            _ => self.phase == Phase::Running,
+        };
+        if is_for_init {
+            self.instance.enclosure.signal(self.id, signal, reach);
+        } else {
+            shutdown::signal_each(&self.members(), signal);
+        }
+    }
+
+    /// Waits until `wake` at the latest, and serves what is ready. Returns what the caller must see to.
+    fn poll(&mut self, wake: Option<Instant>) -> Option<Ready> {
+        let input_due = self.transfer.input_due();
+        let wake = wake.into_iter().chain(input_due).min();
+        let wait = wake.map(|wake| wake.saturating_duration_since(Instant::now()));
+        let watches = self.watches();
+        let to_poll = |&(_, fd, flags)| PollFd::from_borrowed_fd(fd, flags);
+        let mut fds = Vec::from_iter(watches.iter().map(to_poll));
+        let _ = poll(&mut fds, wait.and_then(|wait| Timespec::try_from(wait).ok()).as_ref());
+
+        let mut streams = Vec::from_iter(input_due.map(|_| transfer::Ready::Input));
+        let mut others = Vec::new();
+        for ((ready, ..), fd) in watches.iter().zip(&fds).filter(|it| !it.1.revents().is_empty()) {
+            match *ready {
+                Ready::Stream(ready) => streams.push(ready),
+                ready => others.push((ready, fd.revents().contains(PollFlags::IN))),
+            }
+        }
+        self.transfer.serve(&streams);
+        let mut for_caller = None;
+        for (ready, has_input) in others {
+            for_caller = self.serve(ready, has_input).or(for_caller);
+        }
+        for_caller
+    }
+
+    fn watches(&self) -> Vec<Watch<'_, Ready>> {
+        let streams = self.transfer.watches().into_iter();
+        let mut watches =
+            Vec::from_iter(streams.map(|(it, fd, flags)| (Ready::Stream(it), fd, flags)));
+        watches.extend(self.signals.map(|pipe| (Ready::Signal, pipe.as_fd(), PollFlags::IN)));
+        if self.phase == Phase::Draining {
+            return watches;
+        }
+        for (index, (fd, _)) in
+            self.services.iter().flat_map(|it| it.waiting.iter().enumerate().rev())
+        {
+            watches.push((Ready::Service(index), fd.as_fd(), PollFlags::IN));
+        }
+        if let Some(terminal) = &self.terminal
+            && let Some(keys) = &terminal.keys
+        {
+            if !keys.is_empty() {
+                watches.push((Ready::RoomForKeys, keys.to.as_fd(), PollFlags::OUT));
+            } else if terminal.is_taking_keys() && !IS_ASKING.load(Relaxed) {
+                watches.push((Ready::Keys, terminal.user.as_fd(), PollFlags::IN));
+            }
+        }
+        if self.phase != Phase::CountingOthers {
+            watches.push((Ready::Event, self.events.as_fd(), PollFlags::IN));
+        }
+        watches
+    }
+
+    fn serve(&mut self, ready: Ready, has_input: bool) -> Option<Ready> {
         match ready {
             Ready::Event => return Some(ready),
             Ready::Signal => {
                 let mut caught = [0];
                 self.signals?.read_exact(&mut caught).ok()?;
-                let is_fatal = ![libc::SIGWINCH, libc::SIGCONT, libc::SIGTSTP]
-                    .contains(&i32::from(caught[0] & 0x7f));
-                is_running.then(|| self.forward(caught[0]));
-                return is_fatal.then_some(ready);
+                return self.forward(caught[0]).then_some(ready);
             }
             Ready::Service(index) if has_input => _ = self.services.as_mut()?.start(index),
             Ready::Service(index) => _ = self.services.as_mut()?.waiting.remove(index),
-            Ready::Capture(index) => {
-                _ = self.wiring.captures[index].as_mut()?.read_some(&self.wiring.budget)
-            }
-            Ready::Relay(index) => {
-                let failure = self.relays.remove(index).failure()?;
-                self.report.notes.push(format!("output was lost: {failure}"));
-                self.report.lost_output = true;
-            }
-            Ready::Feed => {
-                self.wiring.feed.as_mut()?.write_some();
-                self.wiring.feed.take_if(|feed| feed.is_empty());
-            }
-            Ready::Keys if IS_ASKING.load(Relaxed) => {}
-            Ready::Keys => self.terminal.as_mut()?.read_keys(),
+            Ready::Keys if !IS_ASKING.load(Relaxed) => self.terminal.as_mut()?.read_keys(),
             Ready::RoomForKeys => self.terminal.as_mut()?.keys.as_mut()?.write_some(),
+            Ready::Keys | Ready::Stream(_) => {}
         }
         None
     }
 
     fn keep_limits(&mut self) {
-        let now = Instant::now();
-        let mut passed = self.wiring.budget.is_passed().then_some(Limit::Output);
-        if self.next_look.is_some_and(|when| when <= now) {
-            let look = self.instance.enclosure.look(&self.instance.policy);
-            self.next_look = look.ok().map(|interval| Instant::now() + interval);
-            passed = passed.or(look.err());
-            if !self.instance.is_intact() {
-                self.instance.enclosure.kill();
-            }
+        if let Some(limit) = self.transfer.exceeded() {
+            self.end_for(limit, Step::Terminate);
         }
-        if passed.is_some() && self.deadline.is_none_or(|(_, next)| next != Escalation::KillSandbox)
-        {
-            self.report.limit = self.report.limit.or(passed);
-            self.deadline = Some((now, Escalation::Kill));
+        if self.next_sample.is_some_and(|due| due <= Instant::now()) {
+            self.sample(0);
         }
-        match self.deadline.filter(|(when, _)| *when <= now).map(|(_, escalation)| escalation) {
-            Some(Escalation::Terminate) => {
-                self.report.limit = Some(Limit::Timeout);
+        let (instance, pid) = (&self.instance, self.pid);
+        let cpu_us = || instance.enclosure.members(pid).iter().map(|member| member.cpu_us).sum();
+        match self.schedule.take_step(cpu_us) {
+            Some(Step::Terminate) => {
+                if self.phase != Phase::Running && self.report.limit.is_none() {
+                    self.note_killed();
+                }
                 self.signal(libc::SIGTERM, Reach::Everything);
                 self.signal(libc::SIGCONT, Reach::Everything);
-                self.deadline = Some((now + GRACE, Escalation::Kill));
             }
-            Some(Escalation::Kill) => {
+            Some(Step::Kill) => {
+                self.note_killed();
                 self.signal(libc::SIGKILL, Reach::Everything);
-                self.deadline = Some((now + LAST_WAIT, Escalation::KillSandbox));
             }
-            Some(Escalation::KillSandbox) => {
-                self.instance.enclosure.kill();
-                self.deadline = Some((now + LAST_WAIT, Escalation::KillSandbox));
-            }
+            Some(Step::KillSandbox) => self.instance.enclosure.kill(),
             None => {}
         }
     }
 
-    /// Delivers what output is left. A reader that has stopped is waited for until the deadline.
-    fn drain(&mut self) -> [Vec<u8>; 2] {
-        self.relays.iter_mut().for_each(|relay| relay.stop = None);
-        let timeout = self.instance.policy.limit(Limit::Timeout).map(Duration::from_millis);
-        let deadline =
-            timeout.map(|timeout| (self.began + timeout).max(Instant::now() + LAST_WAIT));
-        while !self.relays.is_empty() {
-            let is_late = deadline.is_some_and(|deadline| deadline <= Instant::now());
-            if is_late || self.poll(deadline, false).is_some() {
-                self.report.limit = self.report.limit.or(is_late.then_some(Limit::Timeout));
-                self.report.notes.push("output was lost: its reader had stopped".into());
-                self.report.lost_output = true;
-                break;
-            }
+    /// `departed` processes have just ended, and count as if they had not.
+    fn sample(&mut self, departed: u64) {
+        if !self.owns_sandbox {
+            return;
         }
-        self.terminal = None;
-        let budget = &self.wiring.budget;
-        self.wiring
-            .captures
-            .each_mut()
-            .map(|it| it.take().map(|it| it.finish(budget)).unwrap_or_default())
+        let Some(sample) = self.instance.sample(departed) else {
+            self.next_sample = None;
+            return self.instance.enclosure.kill();
+        };
+        self.next_sample = Some(Instant::now() + sample.next);
+        if let Some(limit) = sample.exceeded {
+            self.end_for(limit, if sample.is_runaway { Step::Kill } else { Step::Terminate });
+        }
     }
 
-    fn conclude(&mut self, status: i32) -> Report {
-        self.instance.is_intact();
-        let (mut report, Instance { policy, gateway, journal, passed, uncovered, .. }) =
-            (std::mem::take(&mut self.report), &self.instance);
-        if let Some(path) = uncovered.get() {
-            report.enforced.retain(|&guarantee| guarantee != Guarantee::Protect);
-            report.notes.push(format!(
-                "the host replaced {}, which uncovered it, so the sandbox was ended",
-                quoted(path)
-            ));
+    fn end_for(&mut self, limit: Limit, step: Step) {
+        if self.report.limit.is_none() {
+            // What it does while it cleans up after the timeout is not why it ended.
+            let has_timed_out = self.schedule.has_begun() && self.has_timed_out();
+            self.report.limit = Some(if has_timed_out { Limit::Timeout } else { limit });
         }
-        report.exit_code = libc::WIFEXITED(status).then(|| libc::WEXITSTATUS(status) as u8);
-        report.signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status));
-        let failed = report.exit_code != Some(0);
-        // A shell passes on its child's signal as an exit code.
-        let cause = report.signal.or(report.exit_code.map(|code| i32::from(code) - 128));
-        let signs = [
-            (Limit::Output, self.wiring.budget.is_passed()),
-            (Limit::FileSize, cause == Some(libc::SIGXFSZ)),
-            (
-                Limit::Cpu,
-                Some(report.usage.cpu_ms as u64) > policy.limit(Limit::Cpu)
-                    || cause == Some(libc::SIGXCPU),
-            ),
-            (Limit::Connections, failed && gateway.was_capped()),
-        ];
-        let shown =
-            signs.into_iter().find(|&(limit, is_shown)| is_shown && policy.limit(limit).is_some());
-        report.limit = report.limit.or(passed.get().copied()).or(shown.map(|(limit, _)| limit));
-        report.status = match (report.limit, report.signal) {
-            (Some(_), _) => Status::Limit,
-            (_, Some(_)) => Status::Signaled,
-            _ => Status::Exited,
-        };
-        let (denials, notes) = journal.take(failed);
-        report.notes.extend(notes);
-        Report { denials, connections: gateway.take_totals(), ..report }
+        self.schedule.hurry(step);
+    }
+
+    fn note_killed(&mut self) {
+        let members = self.members();
+        if members.len() > self.killed.len() {
+            self.killed = members.into_iter().map(|member| member.name).collect();
+        }
+    }
+
+    /// Delivers what output is left. A reader that has stopped is waited for until the timeout.
+    fn drain(&mut self) {
+        self.transfer.begin_to_drain();
+        let timeout = self.instance.policy.timeout();
+        let deadline = timeout.map(|timeout| (self.began + timeout).max(Instant::now() + TO_DIE));
+        while !self.transfer.is_drained() {
+            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                self.report.limit.get_or_insert(Limit::Timeout);
+                return;
+            }
+            if self.poll(deadline).is_some() {
+                return;
+            }
+        }
     }
 }
 
-fn await_start(instance: &Instance, program: &Program, events: &UnixStream) -> Result<()> {
+/// Returns the command's process id.
+fn await_start(instance: &Instance, program: &Program, events: &UnixStream) -> Result<i32> {
     let error = io::Error::from_raw_os_error;
-    let timeout = instance.policy.limit(Limit::Timeout).map(Duration::from_millis);
-    if let Some(timeout) = timeout {
+    if let Some(timeout) = instance.policy.timeout() {
         events
             .set_read_timeout(Some(timeout.max(TO_START)))
             .or_refuse(ErrorKind::Setup, "cannot start the command")?;
     }
     match wire::receive(events) {
-        Ok((Event::Started, _)) => Ok(()),
+        Ok((Event::Started { pid }, _)) => Ok(pid),
         Ok((Event::Failed { at_exec: true, errno }, _)) => {
             Err(instance.policy.exec_failure(program, error(errno)))
         }

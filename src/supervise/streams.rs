@@ -1,16 +1,18 @@
-//! A command's standard streams. Pipes and files are handed over as they are; stockade copies only
-//! what it must count, capture, or carry to and from a private terminal.
+//! Connecting a command's standard streams.
 
-use super::output::{Budget, Capture, Sink};
+use super::handover::{self, Handover, Slot, has_own_null};
+use super::input::{Feed, InputKind, InputRelay};
+use super::output::{Budget, Capture, Route, Sink};
+use super::output_file::{SavedMetadata, SizeLimited};
 use crate::plan::Stream;
-use crate::policy::{Access, Policy};
+use crate::policy::Policy;
 use crate::profile::Limit;
 use crate::scrub::Scrubber;
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::{FileType, Stat};
+use rustix::net::{AddressFamily, SocketType};
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 /// What to connect one of a command's standard streams to.
@@ -66,200 +68,176 @@ pub struct Pipes {
     pub outputs: [Option<PipeReader>; 2],
 }
 
-/// Bytes that are waiting for room in a descriptor that does not block.
-pub struct Feed {
-    pub to: OwnedFd,
-    pub pending: io::Cursor<Vec<u8>>,
-}
-
-impl Feed {
-    pub fn new(to: OwnedFd, bytes: Vec<u8>) -> io::Result<Self> {
-        rustix::io::ioctl_fionbio(&to, true)?;
-        Ok(Self { to, pending: io::Cursor::new(bytes) })
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.pending.position() as usize >= self.pending.get_ref().len()
-    }
-
-    pub fn write_some(&mut self) {
-        let rest = &self.pending.get_ref()[self.pending.position() as usize..];
-        let written = match rustix::io::write(&self.to, rest) {
-            Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => 0,
-            // Nobody is reading any more.
-            result => result.unwrap_or(rest.len()),
-        };
-        self.pending.set_position(self.pending.position() + written as u64);
-    }
-}
-
 /// The supervisor's side of a command's streams.
 #[derive(Default)]
 pub struct Wiring {
     pub pipes: Pipes,
     pub feed: Option<Feed>,
+    pub input: Option<InputRelay>,
     pub captures: [Option<Capture>; 2],
-    pub relays: Vec<(OwnedFd, Sink)>,
+    /// The output that is to be relayed.
+    pub routes: Vec<Route>,
     pub budget: Arc<Budget>,
     /// The caller's terminal, as each stream that is on it has it open.
     pub terminal: [Option<OwnedFd>; 3],
     /// The device and inode of each host file that is handed over but may not be changed.
     pub guarded: Vec<(u64, u64)>,
+    pub saved: Vec<SavedMetadata>,
     /// Some stream is a descriptor of the caller's, for which a sandbox may need a rule.
     pub has_files: bool,
-    /// The sandbox was built before its streams were known.
-    is_for_session: bool,
+}
+
+struct Builder<'a> {
+    wiring: Wiring,
+    /// How standard input is connected. The other two differ only in `is_input`.
+    slot: Slot<'a>,
+    is_scrubbed: bool,
+    /// The identity of each of the caller's files that output is relayed to, and the command's end
+    /// for it. With 2>&1, one relay keeps the two streams in order.
+    relayed: Vec<((u64, u64), OwnedFd)>,
 }
 
 impl Wiring {
     /// Connects `stdio`, and returns the command's side too.
     pub fn new(
-        stdio: [Stdio; 3],
+        [input, output, errors]: [Stdio; 3],
         policy: &Policy,
         scrubber: Option<&Scrubber>,
         is_for_session: bool,
     ) -> io::Result<(Self, [Stream; 3])> {
         let limit = policy.limit(Limit::Output);
-        let mut wiring = Self { budget: Budget::new(limit), is_for_session, ..Self::default() };
-        let (mut relayed, is_relayed) = (None, limit.is_some() || scrubber.is_some());
-        let mut connect = |number: usize, Stdio(source)| -> io::Result<Stream> {
-            let file = match source {
-                Source::Inherit => crate::sys::duplicate_inherited(number as i32)?,
-                Source::Null if has_own_null(policy) => return Ok(Stream::Null),
-                Source::Null => File::options().read(true).write(true).open("/dev/null")?.into(),
-                Source::Descriptor(file) => file,
-                source if number == 0 => return wiring.pipe_input(source),
-                source => return wiring.pipe_output(number - 1, source, is_relayed),
-            };
-            let is_scrubbed = number > 0 && scrubber.is_some();
-            let stream = if is_scrubbed {
-                Stream::Descriptor(file)
-            } else {
-                wiring.hand_over(number, file, policy)?
-            };
-            let Stream::Descriptor(file) = stream else { return Ok(stream) };
-            if number == 0 || !is_relayed {
-                return Ok(Stream::Descriptor(file));
-            }
-            // With 2>&1, one pipe keeps the two streams in order.
-            let identity = identity_of(&rustix::fs::fstat(&file)?);
-            if let Some((_, pipe)) = relayed.take().filter(|(known, _)| *known == identity) {
-                return Ok(Stream::Descriptor(pipe));
-            }
-            let (reader, writer) = io::pipe()?;
-            wiring.relays.push((reader.into(), Sink::Descriptor(file)));
-            relayed = Some((identity, writer.try_clone()?.into()));
-            Ok(Stream::Descriptor(writer.into()))
+        let filters_output = limit.is_some() || scrubber.is_some();
+        let mut builder = Builder {
+            wiring: Self { budget: Budget::new(limit), ..Self::default() },
+            slot: Slot { policy, is_input: true, is_for_session, filters_output },
+            is_scrubbed: scrubber.is_some(),
+            relayed: Vec::new(),
         };
-        let [input, output, errors] = stdio;
-        let streams = [connect(0, input)?, connect(1, output)?, connect(2, errors)?];
+        let streams =
+            [builder.connect(0, input)?, builder.connect(1, output)?, builder.connect(2, errors)?];
+        let mut wiring = builder.wiring;
         if let Some(scrubber) = scrubber {
-            let scrubbed = |(source, sink)| match sink {
-                Sink::Descriptor(fd) | Sink::Terminal { fd, .. } => {
-                    (source, Sink::Writer(Box::new(scrubber.writer(File::from(fd)))))
-                }
-                Sink::Writer(writer) => (source, Sink::Writer(Box::new(scrubber.writer(writer)))),
+            let scrubbed = |route: Route| {
+                Route::new(route.source, Sink::Writer(Box::new(scrubber.writer(route.sink))))
             };
-            wiring.relays = wiring.relays.into_iter().map(scrubbed).collect();
+            wiring.routes = wiring.routes.into_iter().map(scrubbed).collect();
         }
         Ok((wiring, streams))
     }
+}
 
-    fn hand_over(&mut self, number: usize, file: OwnedFd, policy: &Policy) -> io::Result<Stream> {
+impl Builder<'_> {
+    fn connect(&mut self, number: usize, Stdio(source): Stdio) -> io::Result<Stream> {
+        let file = match source {
+            Source::Inherit => crate::sys::duplicate_inherited(number as i32)?,
+            Source::Null if has_own_null(self.slot.policy) => return Ok(Stream::Null),
+            Source::Null => File::options().read(true).write(true).open("/dev/null")?.into(),
+            Source::Descriptor(file) => file,
+            source if number == 0 => return self.pipe_input(source),
+            source => return self.pipe_output(number - 1, source),
+        };
         let stat = rustix::fs::fstat(&file)?;
-        let is_same =
-            |other: &OwnedFd| rustix::fs::fstat(other).is_ok_and(|it| it.st_rdev == stat.st_rdev);
-        match FileType::from_raw_mode(stat.st_mode) {
-            FileType::Directory => {
-                return Err(io::Error::other(
-                    "one is a directory, which would lead out of the sandbox",
-                ));
-            }
-            FileType::CharacterDevice
-                if rustix::termios::isatty(&file)
-                    && self.terminal.iter().flatten().all(is_same) =>
+        let is_input = number == 0;
+        match handover::decide(&file, &stat, Slot { is_input, ..self.slot })? {
+            Handover::Null => return Ok(Stream::Null),
+            Handover::Terminal
+                if self.is_main_terminal(&stat) && (is_input || !self.is_scrubbed) =>
             {
-                self.terminal[number] = Some(file);
+                self.wiring.terminal[number] = Some(file);
                 return Ok(Stream::Terminal);
             }
-            FileType::CharacterDevice
-                if has_own_null(policy)
-                    && rustix::fs::stat("/dev/null")?.st_rdev == stat.st_rdev =>
-            {
-                return Ok(Stream::Null);
+            Handover::RelayInput(kind) => return self.relay_input(file, &stat, kind),
+            Handover::Terminal | Handover::RelayOutput => return self.relay_output(file, &stat),
+            _ if !is_input && self.slot.filters_output => return self.relay_output(file, &stat),
+            Handover::Guarded => self.wiring.guarded.push(identity_of(&stat)),
+            Handover::WritableFile => {
+                self.wiring.saved.push(SavedMetadata::of(file.try_clone()?.into())?);
             }
-            FileType::Fifo | FileType::Socket => {}
-            FileType::RegularFile if stat.st_nlink == 0 => {}
-            FileType::RegularFile
-                if rustix::fs::fcntl_getfl(&file)?.intersects(OFlags::WRONLY | OFlags::RDWR) => {}
-            kind => {
-                let path =
-                    std::fs::read_link(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()));
-                let (is_file, path) = (kind == FileType::RegularFile, path.unwrap_or_default());
-                let is_granted = is_file && policy.files.is_writable(&path) && !policy.is_staged;
-                // /dev/stdin leads past the sandbox's mounts, to where only Landlock holds.
-                let is_exposed = || {
-                    !landlock_holds_files()
-                        || policy.files.writable_roots().any(|root| path.starts_with(root))
-                };
-                if is_file && !is_granted && (self.is_for_session || is_exposed()) {
-                    let (reader, mut writer) = io::pipe()?;
-                    std::thread::Builder::new()
-                        .spawn(move || io::copy(&mut File::from(file), &mut writer))?;
-                    return Ok(Stream::Descriptor(reader.into()));
-                }
-                self.guarded.extend((!is_granted).then(|| identity_of(&stat)));
-            }
+            Handover::Direct => {}
         }
-        self.has_files = true;
+        self.wiring.has_files = true;
         Ok(Stream::Descriptor(file))
+    }
+
+    /// The sandbox has one terminal, which stands for the first that a stream is on.
+    fn is_main_terminal(&self, stat: &Stat) -> bool {
+        let mut known = self.wiring.terminal.iter().flatten();
+        known.all(|other| rustix::fs::fstat(other).is_ok_and(|it| it.st_rdev == stat.st_rdev))
+    }
+
+    fn relay_input(&mut self, source: OwnedFd, stat: &Stat, kind: InputKind) -> io::Result<Stream> {
+        let (theirs, ours) = match kind {
+            InputKind::File | InputKind::Pipe => {
+                let (reader, writer) = io::pipe()?;
+                (reader.into(), writer.into())
+            }
+            InputKind::Stream => socket_pair(SocketType::STREAM)?,
+            // A unix datagram socket could be sent to any address.
+            InputKind::Datagrams => socket_pair(SocketType::SEQPACKET)?,
+        };
+        if matches!(kind, InputKind::Stream | InputKind::Datagrams) {
+            self.wiring.routes.push(Route::new(ours.try_clone()?, Sink::Peer(source.try_clone()?)));
+            self.relayed.push((identity_of(stat), theirs.try_clone()?));
+        }
+        self.wiring.input = Some(InputRelay::new(source, kind, ours, theirs.try_clone()?)?);
+        Ok(Stream::Descriptor(theirs))
+    }
+
+    fn relay_output(&mut self, file: OwnedFd, stat: &Stat) -> io::Result<Stream> {
+        if let Some((_, end)) = self.relayed.iter().find(|(known, _)| *known == identity_of(stat)) {
+            return Ok(Stream::Descriptor(end.try_clone()?));
+        }
+        let sink = match self.slot.policy.limit(Limit::FileSize) {
+            Some(limit) if FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile => {
+                Sink::Writer(Box::new(SizeLimited { file: file.into(), limit }))
+            }
+            _ => Sink::Descriptor(file),
+        };
+        let (reader, writer) = io::pipe()?;
+        let outlives_command = self.slot.is_for_session && !self.slot.filters_output;
+        self.wiring.routes.push(Route { outlives_command, ..Route::new(reader, sink) });
+        self.relayed.push((identity_of(stat), writer.try_clone()?.into()));
+        Ok(Stream::Descriptor(writer.into()))
     }
 
     fn pipe_input(&mut self, source: Source) -> io::Result<Stream> {
         let (reader, writer) = io::pipe()?;
         match source {
-            Source::Piped => self.pipes.input = Some(writer),
+            Source::Piped => self.wiring.pipes.input = Some(writer),
             Source::Bytes(bytes) if bytes.is_empty() => {}
-            Source::Bytes(bytes) => self.feed = Some(Feed::new(writer.into(), bytes)?),
+            Source::Bytes(bytes) => self.wiring.feed = Some(Feed::new(writer.into(), bytes)?),
             _ => return Err(io::Error::other("a writer cannot be standard input")),
         }
         Ok(Stream::Descriptor(reader.into()))
     }
 
-    fn pipe_output(
-        &mut self,
-        index: usize,
-        source: Source,
-        is_counted: bool,
-    ) -> io::Result<Stream> {
-        let (reader, writer) = super::spares::pipe()?;
+    fn pipe_output(&mut self, index: usize, source: Source) -> io::Result<Stream> {
+        let (reader, writer) = io::pipe()?;
+        let wiring = &mut self.wiring;
         match source {
-            Source::Piped if is_counted => {
+            Source::Piped if self.slot.filters_output => {
                 let (callers, ours) = io::pipe()?;
-                self.pipes.outputs[index] = Some(callers);
-                self.relays.push((reader.into(), Sink::Descriptor(ours.into())));
+                wiring.pipes.outputs[index] = Some(callers);
+                wiring.routes.push(Route::new(reader, Sink::Descriptor(ours.into())));
             }
-            Source::Piped => self.pipes.outputs[index] = Some(reader),
-            Source::Capture => self.captures[index] = Some(Capture::new(reader.into())?),
-            Source::Writer(sink) => self.relays.push((reader.into(), Sink::Writer(sink))),
+            Source::Piped => wiring.pipes.outputs[index] = Some(reader),
+            Source::Capture => wiring.captures[index] = Some(Capture::new(reader.into())?),
+            Source::Writer(sink) => wiring.routes.push(Route::new(reader, Sink::Writer(sink))),
             _ => return Err(io::Error::other("bytes can only be standard input")),
         }
         Ok(Stream::Descriptor(writer.into()))
     }
 }
 
-fn has_own_null(policy: &Policy) -> bool {
-    policy.files.rules.get(Path::new("/dev/null")).is_some_and(|rule| rule.access == Access::Device)
-}
-
-fn landlock_holds_files() -> bool {
+fn socket_pair(kind: SocketType) -> io::Result<(OwnedFd, OwnedFd)> {
     #[cfg(target_os = "linux")]
-    return crate::linux::host().landlock >= crate::plan::linux::ABI_TRUNCATE;
+    let flags = rustix::net::SocketFlags::CLOEXEC;
     #[cfg(not(target_os = "linux"))]
-    true
+    let flags = rustix::net::SocketFlags::empty();
+    Ok(rustix::net::socketpair(AddressFamily::UNIX, kind, flags, None)?)
 }
 
 #[allow(clippy::unnecessary_cast, reason = "the types differ between systems")]
-fn identity_of(stat: &rustix::fs::Stat) -> (u64, u64) {
+fn identity_of(stat: &Stat) -> (u64, u64) {
     (stat.st_dev as u64, stat.st_ino as u64)
 }

@@ -3,8 +3,8 @@
 //! Keys are taken at once only if the command has both ends of the terminal. Otherwise they are
 //! left to the rest of the pipeline until the command stops for want of them.
 
-use super::output::Sink;
-use super::streams::Feed;
+use super::input::Feed;
+use super::output::{Route, Sink};
 use rustix::termios::{self, OptionalActions, SpecialCodeIndex, Termios, Winsize};
 use std::io::{self, Cursor};
 use std::os::fd::OwnedFd;
@@ -45,13 +45,13 @@ impl Terminal {
         Ok((termios::tcgetattr(&self.user)?, termios::tcgetwinsize(&self.user)?))
     }
 
-    /// Takes the private terminal's outer side. Returns it again, with where its output goes.
-    pub fn attach(&mut self, private: OwnedFd) -> io::Result<Option<(OwnedFd, Sink)>> {
+    /// Takes the private terminal's outer side. Returns the route of its output.
+    pub fn attach(&mut self, private: OwnedFd) -> io::Result<Option<Route>> {
         self.keys = Some(Feed::new(private.try_clone()?, Vec::new())?);
         Ok(self
             .screen
             .take()
-            .map(|fd| (private, Sink::Terminal { fd, adds_returns: !self.is_whole })))
+            .map(|fd| Route::new(private, Sink::Terminal { fd, adds_returns: !self.is_whole })))
     }
 
     pub fn is_in_foreground(&self) -> bool {

@@ -11,6 +11,8 @@ pub mod darwin;
 pub mod harmless;
 #[cfg(target_os = "linux")]
 pub mod notify;
+#[cfg(target_os = "linux")]
+pub mod process;
 pub mod signals;
 #[cfg(target_os = "linux")]
 pub mod sockets;
@@ -109,8 +111,23 @@ fn own<T: Into<i64> + Copy>(returned: T) -> Result<std::os::fd::OwnedFd> {
 pub struct Waited {
     pub pid: i32,
     pub status: i32,
+    pub usage: Rusage,
+}
+
+/// What a process used, with all the descendants that were reaped.
+#[derive(Debug, Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
+pub struct Rusage {
     pub cpu_us: u64,
     pub max_rss_kb: u64,
+    pub faults: u64,
+}
+
+impl Rusage {
+    pub fn add(&mut self, other: &Self) {
+        self.cpu_us += other.cpu_us;
+        self.max_rss_kb = self.max_rss_kb.max(other.max_rss_kb);
+        self.faults += other.faults;
+    }
 }
 
 /// wait4(2). Gives nothing if `options` says not to wait and no child has changed.
@@ -123,7 +140,8 @@ pub fn wait(pid: i32, options: i32) -> Result<Option<Waited>> {
     let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
     let cpu_us = micros(usage.ru_utime) + micros(usage.ru_stime);
     let max_rss_kb = usage.ru_maxrss as u64 / if cfg!(target_os = "macos") { 1024 } else { 1 };
-    Ok((pid != 0).then_some(Waited { pid, status, cpu_us, max_rss_kb }))
+    let faults = (usage.ru_minflt + usage.ru_majflt) as u64;
+    Ok((pid != 0).then_some(Waited { pid, status, usage: Rusage { cpu_us, max_rss_kb, faults } }))
 }
 
 /// Has all threads allocate from one heap. Otherwise each of a burst's threads gets its own, which

@@ -119,13 +119,6 @@ impl Listener {
     }
 }
 
-/// Whether two processes use the same memory, as a vfork child and its parent do.
-pub fn share_memory(a: i32, b: i32) -> bool {
-    const KCMP_VM: libc::c_int = 1;
-    // SAFETY: takes no pointers.
-    unsafe { libc::syscall(libc::SYS_kcmp, a, b, KCMP_VM, 0, 0) == 0 }
-}
-
 /// Copies `thread`'s memory at `address` into `buffer`, up to the first unmapped page.
 pub fn read_memory(thread: i32, address: u64, buffer: &mut [u8]) -> Result<usize> {
     let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };

@@ -1,6 +1,7 @@
 //! Fixed-size messages, with descriptors, between the supervisor and a sandbox's init.
 //! Nothing here allocates.
 
+use super::Rusage;
 use rustix::io::{Errno, IoSlice, IoSliceMut, Result, retry_on_intr};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -11,7 +12,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 const FRAME: usize = 96;
-pub const MAX_DESCRIPTORS: usize = 5;
+pub const MAX_DESCRIPTORS: usize = 7;
 pub type Descriptors = [Option<OwnedFd>; MAX_DESCRIPTORS];
 
 #[cfg(target_os = "linux")]
@@ -27,17 +28,31 @@ pub enum Event {
         at_exec: bool,
         errno: i32,
     },
-    Started,
+    Started {
+        pid: i32,
+    },
     Stopped {
         signal: i32,
     },
-    /// `left` is how many other processes were still there, and were killed.
+    /// `wall_us` is how long the command's own process lived.
     Ended {
         status: i32,
-        cpu_us: u64,
-        max_rss_kb: u64,
-        left: u64,
+        wall_us: u64,
+        usage: Rusage,
+        others: Others,
     },
+    /// The last of [`Others::Running`] has ended too.
+    Emptied {
+        usage: Rusage,
+    },
+}
+
+/// Whether other processes remain when a command ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Others {
+    None,
+    Running,
+    Unknown,
 }
 
 /// Whom a signal is for.

@@ -1,0 +1,59 @@
+//! What measuring a sandbox says of its processes and its limits.
+
+use crate::policy::Policy;
+use crate::profile::Limit;
+use std::time::Duration;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Sample {
+    pub exceeded: Option<Limit>,
+    /// The run is so far past a limit that it cannot be given time to clean up.
+    pub is_runaway: bool,
+    /// How long to wait before the next sample.
+    pub next: Duration,
+}
+
+impl Sample {
+    pub fn new(next: Duration) -> Self {
+        Self { exceeded: None, is_runaway: false, next }
+    }
+
+    /// Judges what is `used` now.
+    pub fn compare(&mut self, policy: &Policy, limit: Limit, used: u64) {
+        self.compare_past(policy, limit, used);
+        let least_margin = match limit {
+            Limit::Processes => 16,
+            Limit::Cpu => 1000,
+            _ => 8 << 20,
+        };
+        let is_far_past = |allowed: u64| used > allowed + least_margin.max(allowed / 4);
+        self.is_runaway |= policy.limit(limit).is_some_and(is_far_past);
+    }
+
+    /// Judges what was `used` at some earlier time.
+    pub fn compare_past(&mut self, policy: &Policy, limit: Limit, used: u64) {
+        if policy.limit(limit).is_some_and(|allowed| used > allowed) {
+            self.exceeded.get_or_insert(limit);
+        }
+    }
+}
+
+/// The figures of a run that has ended.
+#[derive(Debug, Clone, Copy)]
+pub struct Totals {
+    pub exceeded: Option<Limit>,
+    pub cpu_us: u64,
+    /// In bytes, as the memory limit counts it. Absent if there is no such limit.
+    pub peak_memory: Option<u64>,
+}
+
+/// A live process of a sandbox.
+#[derive(Debug, Clone, Default)]
+pub struct Member {
+    pub pid: i32,
+    /// Its process group, if all of that is the sandbox's and so can be signalled at once.
+    pub group: Option<i32>,
+    pub is_in_commands_group: bool,
+    pub name: String,
+    pub cpu_us: u64,
+}

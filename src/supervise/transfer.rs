@@ -1,0 +1,189 @@
+//! Moving a running command's input and output, from the supervisor's poll loop.
+
+use super::Wiring;
+use super::output::{self, Relay, Route};
+use crate::profile::Limit;
+use crate::report::Report;
+use rustix::event::PollFlags;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+/// A descriptor to poll, what for, and what it means.
+pub type Watch<'a, T> = (T, BorrowedFd<'a>, PollFlags);
+
+/// Those with an index are listed from the last, so that serving one does not move the next.
+#[derive(Clone, Copy)]
+pub enum Ready {
+    Capture(usize),
+    /// A stream has its first output, or its reader has gone.
+    Idle(usize),
+    Finished(usize),
+    Cut(usize),
+    Feed,
+    Input,
+}
+
+pub struct Transfer {
+    /// Its `routes` are those that have had no output yet. A silent command costs no thread.
+    wiring: Wiring,
+    relays: Vec<Relay>,
+    cut: Vec<OwnedFd>,
+    has_file_size_limit: bool,
+    exceeded_file_size: bool,
+    losses: Vec<String>,
+}
+
+impl Transfer {
+    pub fn start(mut wiring: Wiring, has_file_size_limit: bool) -> io::Result<Self> {
+        let mut relays = Vec::new();
+        for route in std::mem::take(&mut wiring.routes) {
+            if route.sink.hang_up().is_some() && !route.outlives_command {
+                wiring.routes.push(route);
+            } else {
+                relays.push(Relay::start(route, wiring.budget.clone())?);
+            }
+        }
+        let (cut, losses) = (Vec::new(), Vec::new());
+        Ok(Self { wiring, relays, cut, has_file_size_limit, exceeded_file_size: false, losses })
+    }
+
+    pub fn watches(&self) -> Vec<Watch<'_, Ready>> {
+        let mut watches = Vec::with_capacity(8);
+        for (index, relay) in self.relays.iter().enumerate().rev() {
+            watches.push((Ready::Finished(index), relay.done.as_fd(), PollFlags::IN));
+        }
+        for (index, route) in self.wiring.routes.iter().enumerate().rev() {
+            watches.push((Ready::Idle(index), route.source.as_fd(), PollFlags::IN));
+            watches.extend(
+                route.sink.hang_up().map(|fd| (Ready::Idle(index), fd, PollFlags::empty())),
+            );
+        }
+        for (index, capture) in self.wiring.captures.iter().enumerate() {
+            if let Some(source) = capture.as_ref().and_then(|it| it.source.as_ref()) {
+                watches.push((Ready::Capture(index), source.as_fd(), PollFlags::IN));
+            }
+        }
+        for (index, source) in self.cut.iter().enumerate().rev() {
+            watches.push((Ready::Cut(index), source.as_fd(), PollFlags::IN));
+        }
+        if let Some(feed) = &self.wiring.feed {
+            watches.push((Ready::Feed, feed.to.as_fd(), PollFlags::OUT));
+        }
+        if let Some((fd, flags)) = self.wiring.input.as_ref().and_then(|input| input.interest()) {
+            watches.push((Ready::Input, fd, flags));
+        }
+        watches
+    }
+
+    /// When [`Ready::Input`] is to be served although no descriptor says so.
+    pub fn input_due(&self) -> Option<Instant> {
+        self.wiring.input.as_ref()?.due()
+    }
+
+    /// `ready` is in the order of [`Self::watches`].
+    pub fn serve(&mut self, ready: &[Ready]) {
+        let mut last_idle = None;
+        for &ready in ready {
+            match ready {
+                Ready::Finished(index) => {
+                    if let Some(error) = self.relays.remove(index).failure() {
+                        self.note_failure(error);
+                    }
+                }
+                // Both of a route's descriptors can be ready.
+                Ready::Idle(index) if last_idle.replace(index) == Some(index) => {}
+                Ready::Idle(index) => {
+                    let route = self.wiring.routes.remove(index);
+                    self.wake(route);
+                }
+                Ready::Capture(index) => {
+                    if let Some(capture) = &mut self.wiring.captures[index] {
+                        capture.read_some(&self.wiring.budget);
+                    }
+                }
+                Ready::Cut(index) if output::discard(&self.cut[index]) => {}
+                Ready::Cut(index) => _ = self.cut.remove(index),
+                Ready::Feed => {
+                    self.wiring.feed.take_if(|feed| {
+                        feed.write_some();
+                        feed.is_empty()
+                    });
+                }
+                Ready::Input => {
+                    if let Some(Err(errno)) = self.wiring.input.as_mut().map(|input| input.step()) {
+                        self.losses.push(format!("input was lost: {}", io::Error::from(errno)));
+                    }
+                }
+            }
+        }
+        self.cut.extend(self.wiring.budget.take_cut());
+    }
+
+    /// Starts to relay `route` if it has output, and otherwise closes it.
+    fn wake(&mut self, route: Route) {
+        if rustix::io::ioctl_fionread(&route.source) == Ok(0) {
+            return;
+        }
+        match Relay::start(route, self.wiring.budget.clone()) {
+            Ok(relay) => self.relays.push(relay),
+            Err(error) => self.note_failure(error),
+        }
+    }
+
+    fn note_failure(&mut self, error: io::Error) {
+        if error.kind() == io::ErrorKind::FileTooLarge && self.has_file_size_limit {
+            self.exceeded_file_size = true;
+        } else {
+            self.losses.push(format!("output was lost: {error}"));
+        }
+    }
+
+    pub fn exceeded(&self) -> Option<Limit> {
+        if self.wiring.budget.is_exceeded() {
+            return Some(Limit::Output);
+        }
+        self.exceeded_file_size.then_some(Limit::FileSize)
+    }
+
+    /// Ends the input, and has each relay deliver what is left.
+    pub fn begin_to_drain(&mut self) {
+        self.wiring.feed = None;
+        self.wiring.input = None;
+        for route in std::mem::take(&mut self.wiring.routes) {
+            self.wake(route);
+        }
+        for relay in &mut self.relays {
+            relay.stop = None;
+        }
+        for capture in self.wiring.captures.iter_mut().flatten() {
+            capture.drain(&self.wiring.budget);
+        }
+        self.cut.clear();
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.relays.is_empty()
+    }
+
+    /// Says in `report` what went wrong, and returns the output that was captured.
+    pub fn finish(&mut self, report: &mut Report) -> [Vec<u8>; 2] {
+        if !self.is_drained() {
+            self.losses.push("output was lost: its reader had stopped".into());
+        }
+        report.lost_output = !self.losses.is_empty();
+        report.notes.append(&mut self.losses);
+        for saved in &self.wiring.saved {
+            let change =
+                "the command changed the mode, group or attributes of a standard stream's file";
+            match saved.restore() {
+                Ok(false) => {}
+                Ok(true) => report.notes.push(format!("{change}, and they were put back")),
+                Err(error) => {
+                    report.notes.push(format!("{change}, and they cannot be put back: {error}"))
+                }
+            }
+        }
+        self.wiring.captures.each_mut().map(|it| it.take().map(|it| it.bytes).unwrap_or_default())
+    }
+}

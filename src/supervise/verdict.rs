@@ -1,0 +1,87 @@
+//! Saying how a run ended. A limit is judged by what the kernel counted, and not by whether the
+//! supervisor happened to be awake when it was exceeded.
+
+use super::{Run, shutdown};
+use crate::profile::Limit;
+use crate::report::{Report, Status, Usage};
+use crate::sys::Rusage;
+use std::time::Duration;
+
+/// How the command's own process ended.
+#[derive(Debug, Clone, Copy)]
+pub struct Exit {
+    /// As wait(2) gives it.
+    pub status: i32,
+    pub wall: Duration,
+    pub usage: Rusage,
+}
+
+impl Run {
+    fn exit_or_killed(&self) -> Exit {
+        let killed =
+            || Exit { status: libc::SIGKILL, wall: self.began.elapsed(), usage: Rusage::default() };
+        self.exit.unwrap_or_else(killed)
+    }
+
+    pub(super) fn has_timed_out(&self) -> bool {
+        self.instance.policy.timeout().is_some_and(|timeout| self.exit_or_killed().wall > timeout)
+    }
+
+    /// Reads the counters while the sandbox still has them.
+    pub(super) fn take_last_sample(&mut self) {
+        let exit = self.exit_or_killed();
+        self.exit = Some(exit);
+        let totals = self.instance.enclosure.last_sample(&self.instance.policy, &exit.usage);
+        if self.report.limit.is_none() {
+            self.report.limit = self.has_timed_out().then_some(Limit::Timeout).or(totals.exceeded);
+        }
+        self.report.usage = Usage {
+            wall_ms: exit.wall.as_micros() as f64 / 1000.0,
+            cpu_ms: totals.cpu_us as f64 / 1000.0,
+            max_rss_kb: exit.usage.max_rss_kb,
+            peak_memory_kb: totals.peak_memory.map(|bytes| bytes.div_ceil(1024)),
+        };
+    }
+
+    pub(super) fn conclude(&mut self) -> Report {
+        let status = self.exit_or_killed().status;
+        let mut report = std::mem::take(&mut self.report);
+        report.exit_code = libc::WIFEXITED(status).then(|| libc::WEXITSTATUS(status) as u8);
+        report.signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status));
+        let instance = &self.instance;
+        report.limit = (report.limit)
+            .or(instance.exceeded.get().copied())
+            .or(self.transfer.exceeded())
+            .or(self.limit_shown_by(&report));
+        report.status = match (report.limit, report.signal) {
+            (Some(_), _) => Status::Limit,
+            (_, Some(_)) => Status::Signaled,
+            _ => Status::Exited,
+        };
+        if let Some((guarantee, cause)) = instance.breach() {
+            report.enforced.retain(|kept| kept != guarantee);
+            report.notes.push(format!("{cause}, so the sandbox was ended"));
+        }
+        report.killed = self.killed.len() as u64;
+        if report.killed > 0 && report.limit.is_none() {
+            report.notes.push(shutdown::describe(&self.killed));
+        }
+        let (denials, notes) = instance.journal.take(report.exit_code != Some(0));
+        report.notes.extend(notes);
+        Report { denials, connections: instance.gateway.take_totals(), ..report }
+    }
+
+    /// The limit that the command's own failure points to.
+    fn limit_shown_by(&self, report: &Report) -> Option<Limit> {
+        // A shell passes on its child's signal as an exit code.
+        let limit = match report.signal.or(report.exit_code.map(|code| i32::from(code) - 128)) {
+            Some(libc::SIGXFSZ) => Limit::FileSize,
+            Some(libc::SIGXCPU) => Limit::Cpu,
+            _ if report.exit_code != Some(0) && self.instance.gateway.was_capped() => {
+                Limit::Connections
+            }
+            _ => return None,
+        };
+        self.instance.policy.limit(limit).map(|_| limit)
+    }
+}
