@@ -1,7 +1,13 @@
 //! Staged runs, and reviewing, applying and discarding what they wrote.
 #![cfg(target_os = "linux")]
 
+#[path = "staging/bad_places.rs"]
+mod bad_places;
 mod common;
+#[path = "staging/fidelity.rs"]
+mod fidelity;
+#[path = "staging/host_changes.rs"]
+mod host_changes;
 
 use common::{Host, Ran, SECRET, STOCKADE, World, available, eventually, is_root, text};
 use serde_json::{Value, json};
@@ -747,15 +753,27 @@ fn pip_installs_into_a_venv() {
 
 #[test]
 fn a_file_of_another_group_is_explained() {
-    // Only root, or a member of a second group, can make one.
+    let it = Staged::new(FILES);
     let own = rustix::process::getegid();
     let second = rustix::process::getgroups().unwrap().into_iter().find(|&it| it != own);
-    let Some(group) = second.map(|it| it.as_raw()).or(is_root().then_some(12345)) else { return };
-    let it = Staged::new(&format!("{FILES}; chgrp {group} d/x"));
-    let ran = it.stage_with(&[], "echo new >> d/x");
+    // Only root, or a member of a second group, can make one. For anyone else /var/tmp is one.
+    let (grants, script, named) = match second.map(|it| it.as_raw()).or(is_root().then_some(12345))
+    {
+        Some(group) => {
+            it.set_up(&format!("chgrp {group} d/x"));
+            (&[][..], "echo new >> d/x", "d/x")
+        }
+        None if available(Path::new("/var/tmp").is_dir(), "a second group, or /var/tmp") => (
+            &["--write", "/var", "--write", "/var/tmp"][..],
+            "made=$(mktemp -p /var/tmp) && rm $made",
+            "",
+        ),
+        None => return,
+    };
+    let ran = it.stage_with(grants, script);
     ran.failed_with("Value too large");
-    assert!(ran.stderr.contains("d/x, which has another owner or group"), "{ran:#?}");
-    it.sh(&[], "echo new >> d/x").ok();
+    assert!(ran.stderr.contains(&format!("{named}, which has another owner or group")), "{ran:#?}");
+    it.sh(grants, script).ok();
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::print::{self, BAD, DOUBTFUL, FAINT, GOOD, paint, plain, tell};
 use crate::error::Result;
 use crate::text::quoted;
-use crate::{Change, ChangeKind, Stage};
+use crate::{Applied, Change, ChangeKind, Stage};
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Subcommand)]
@@ -41,22 +41,13 @@ impl Changes {
             Self::Discard { dir } => Stage::open(dir)?.discard()?,
             Self::Apply { dir, paths, json } => {
                 let outcome = Stage::open(dir)?.apply(&paths)?;
-                outcome.skipped.iter().for_each(|path| {
-                    tell(
-                        DOUBTFUL,
-                        format_args!("not applied, because it is protected: {}", name(path)),
-                    )
-                });
-                outcome.conflicts.iter().for_each(|path| {
-                    tell(BAD, format_args!("conflict: {} has changed since the run", name(path)))
-                });
+                tell_what_was_left(&outcome);
                 if json {
                     print::json(&outcome);
                 } else if outcome.conflicts.is_empty() {
-                    outcome
-                        .applied
-                        .iter()
-                        .for_each(|path| print::line(format_args!("applied {}", name(path))));
+                    for path in &outcome.applied {
+                        print::line(format_args!("applied {}", name(path)));
+                    }
                 } else {
                     tell(BAD, "nothing was applied; name the other paths to apply only those");
                 }
@@ -64,6 +55,19 @@ impl Changes {
             }
         }
         Ok(0)
+    }
+}
+
+fn tell_what_was_left(outcome: &Applied) {
+    for path in &outcome.skipped {
+        let reason = if outcome.special.contains(path) { "a FIFO or socket" } else { "protected" };
+        tell(DOUBTFUL, format_args!("not applied, because it is {reason}: {}", name(path)));
+    }
+    for note in &outcome.notes {
+        tell(DOUBTFUL, note);
+    }
+    for path in &outcome.conflicts {
+        tell(BAD, format_args!("conflict: {} has changed since the run", name(path)));
     }
 }
 
@@ -86,10 +90,12 @@ fn show(changes: &[Change]) {
         let mut states: Vec<&str> =
             [&change.before, &change.after].into_iter().flatten().map(String::as_str).collect();
         states.dedup();
+        let is_special = change.after.as_deref() == Some("special file");
         let marks = [
             (change.diff.is_none(), ", binary or large"),
             (change.conflict, ", CONFLICT"),
-            (change.protected, ", protected: will not be applied"),
+            (change.protected && !is_special, ", protected: will not be applied"),
+            (is_special, ": will not be applied"),
         ];
         let marks: String =
             marks.iter().filter(|(is_so, _)| *is_so).map(|(_, mark)| *mark).collect();

@@ -3,6 +3,7 @@
 
 use super::manifest::{Entry, Layer, State};
 use super::tree::{self, Unlocked};
+use super::{sparse, xattrs};
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use std::collections::HashSet;
 use std::fs::File;
@@ -18,8 +19,8 @@ pub struct Step<'a> {
     pub layer: &'a Layer,
     pub entry: &'a Entry,
     /// The layer's directory, and the new file in it.
-    upper: PathBuf,
-    source: PathBuf,
+    pub upper: PathBuf,
+    pub source: PathBuf,
     /// What the real tree has now.
     pub now: Option<State>,
 }
@@ -37,6 +38,11 @@ impl<'a> Step<'a> {
 
     pub fn is_done(&self) -> bool {
         self.now == self.entry.after
+    }
+
+    /// Whether the run made a FIFO or a socket here.
+    pub fn is_special(&self) -> bool {
+        self.entry.after == Some(State::Special)
     }
 
     /// Whether the path is no longer as the run found it.
@@ -110,10 +116,11 @@ impl<'a> Step<'a> {
             return Ok(fs::symlinkat(self.contents(u64::MAX)?, dir, ARRIVING)?);
         };
         let _way = self.way_to_source()?;
-        let mut source = tree::open(&self.source)?;
+        let source = tree::open(&self.source)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mut file = File::from(fs::openat(dir, ARRIVING, flags, Mode::RUSR | Mode::WUSR)?);
-        io::copy(&mut source, &mut file)?;
+        let file = File::from(fs::openat(dir, ARRIVING, flags, Mode::RUSR | Mode::WUSR)?);
+        sparse::copy(&source, &file)?;
+        xattrs::copy(&source, &file);
         file.set_modified(source.metadata()?.modified()?)?;
         Ok(fs::fchmod(file, permissions(mode))?)
     }
@@ -157,7 +164,8 @@ pub fn conflicts(steps: &[Step]) -> io::Result<Vec<PathBuf>> {
         if step.conflicts() || step.entry.after.is_some() && !has_parent {
             found.push(step.path().to_owned());
         } else if step.must_remove() && State::is_directory(step.now) {
-            let inside = tree::names(step.path())?.into_iter().map(|name| step.path().join(name));
+            let names = tree::naming(step.path(), tree::names(step.path()))?;
+            let inside = names.into_iter().map(|name| step.path().join(name));
             found.extend(inside.filter(|path| !removed.contains(&**path)));
         }
     }

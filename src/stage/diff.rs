@@ -22,7 +22,7 @@ pub struct Change {
     pub diff: Option<String>,
     /// The real file has changed since, so applying this is refused.
     pub conflict: bool,
-    /// It is in a protected path, and is never applied.
+    /// It is in a protected path or is a special file, and is never applied.
     pub protected: bool,
 }
 
@@ -69,6 +69,6 @@ pub fn change(step: &Step, conflict: bool) -> io::Result<Change> {
                 .to_string()
         }),
         conflict,
-        protected,
+        protected: protected || step.is_special(),
     })
 }

@@ -1,5 +1,6 @@
 //! Giving a run a copy-on-write layer for each of its writable grants.
 
+use super::baseline::Recorder;
 use super::manifest::{Layer, StoredPath};
 use super::{Stage, now, tree};
 use crate::error::{ErrorKind, Result};
@@ -48,10 +49,21 @@ impl Stage {
             layer.directory = Some(self.layer_dir(index));
         }
         self.check_reach()?;
-        self.manifest.running_since = Some(now());
+        self.prepare(&layers).map_err(|error| self.failed(error))?;
+        Ok(layers)
+    }
+
+    fn prepare(&mut self, layers: &BTreeMap<PathBuf, plan::Layer>) -> io::Result<()> {
         // The manifest first: a directory with layers and no manifest is not a stage.
-        let made = self.save().and_then(|()| layers.values().try_for_each(make));
-        made.map(|()| layers).map_err(|error| self.failed(error))
+        let began = now();
+        self.manifest.running_since = Some(began);
+        self.save()?;
+        for (root, layer) in layers {
+            let Some(dir) = &layer.directory else { continue };
+            make(dir, layer.mode)?;
+            self.recorders.push(Recorder::start(root, dir, began)?);
+        }
+        Ok(())
     }
 
     /// A path that earlier runs were free to make, and that `policy` restricts. Restrictions are
@@ -98,8 +110,7 @@ pub fn protected_in(root: &Path, policy: &Policy) -> Vec<StoredPath> {
     paths.filter(|path| path.starts_with(root)).cloned().map(StoredPath).collect()
 }
 
-fn make(layer: &plan::Layer) -> io::Result<()> {
-    let Some(dir) = &layer.directory else { return Ok(()) };
+fn make(dir: &Path, mode: u32) -> io::Result<()> {
     let (upper, work) = (dir.join("upper"), dir.join("work"));
     // One at a time, so that nothing is made through a link.
     for dir in [dir.parent().unwrap_or(dir), dir, &work] {
@@ -108,7 +119,7 @@ fn make(layer: &plan::Layer) -> io::Result<()> {
     }
     if tree::look(&upper)?.is_none() {
         std::fs::create_dir(&upper)?;
-        tree::set_mode(&upper, layer.mode)?;
+        tree::set_mode(&upper, mode)?;
     }
     tree::open_directory(&upper).map(drop)
 }

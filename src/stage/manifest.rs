@@ -97,7 +97,7 @@ pub enum State {
     Link {
         digest: Digest,
     },
-    /// A socket, FIFO or device of the real tree's. None is ever brought from a stage.
+    /// A socket, FIFO or device. None is ever brought from a stage.
     Special,
 }
 

@@ -1,14 +1,18 @@
 //! A stage: a directory that holds what staged runs wrote, until it is applied or discarded.
 
 mod apply;
+mod baseline;
 mod diff;
 mod layers;
+mod losses;
 mod manifest;
 mod prune;
 mod review;
 mod scan;
+mod sparse;
 mod tree;
 mod trust;
+mod xattrs;
 
 pub use diff::{Change, ChangeKind};
 pub(crate) use layers::{layers_for, note_on_owners};
@@ -17,7 +21,10 @@ pub use review::Applied;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::policy::{Policy, refuse_planted_links};
 use crate::text::quoted;
+use baseline::{BASELINE, Baseline, Recorder};
+use losses::Losses;
 use manifest::{FORMAT, Manifest, VERSION};
+use rustix::fs::{Mode, OFlags};
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -27,6 +34,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 const MANIFEST: &str = "stage.json";
 const NEXT_MANIFEST: &str = "stage.json.new";
 const LAYERS: &str = "layers";
+/// What `LAYERS` is renamed to while it is removed.
+const DISCARDED: &str = "discarded";
 
 /// The writes of staged runs. Only one process has a stage open at a time.
 ///
@@ -48,11 +57,27 @@ pub struct Stage {
     manifest: Manifest,
     /// The most that whoever opened the stage may write.
     ceiling: Option<Policy>,
+    /// Of the run that is going on.
+    recorders: Vec<Recorder>,
+    losses: Losses,
     _lock: File,
 }
 
 fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as i64)
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+/// Whether a write that can be done without was made. On a full filesystem it is not.
+fn unless_full(result: io::Result<()>) -> io::Result<bool> {
+    match result {
+        Ok(()) => Ok(true),
+        Err(error) if is_full(&error) => Ok(false),
+        Err(error) => Err(error),
+    }
 }
 
 fn text(path: &Path) -> String {
@@ -73,10 +98,13 @@ impl Stage {
     fn lock(given: &Path, may_create: bool) -> Result<Self> {
         let open = || {
             refuse_planted_links(given)?;
-            if may_create {
+            if may_create && !given.exists() {
                 DirBuilder::new().recursive(true).mode(0o700).create(given)?;
             }
-            let (dir, lock) = (given.canonicalize()?, File::open(given)?);
+            // Without O_DIRECTORY, opening a FIFO would wait for a writer.
+            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+            let lock = File::from(rustix::fs::open(given, flags, Mode::empty())?);
+            let dir = given.canonicalize()?;
             // A process that was being forked as its last holder closed it keeps it for a moment.
             let is_locked = (0..50).any(|_| {
                 lock.try_lock()
@@ -91,7 +119,8 @@ impl Stage {
             } else {
                 Manifest::read(&dir.join(MANIFEST))?
             };
-            io::Result::Ok(Self { dir, manifest, ceiling: None, _lock: lock })
+            let (recorders, losses) = Default::default();
+            io::Result::Ok(Self { dir, manifest, ceiling: None, recorders, losses, _lock: lock })
         };
         open().or_refuse(ErrorKind::Stage, format_args!("cannot use {} as a stage", quoted(given)))
     }
@@ -115,31 +144,56 @@ impl Stage {
     fn write(&self, manifest: &Manifest) -> io::Result<()> {
         let next = self.dir.join(NEXT_MANIFEST);
         let _ = std::fs::remove_file(&next);
-        File::create_new(&next)?.write_all(&serde_json::to_vec(manifest)?)?;
+        let bytes = serde_json::to_vec(manifest)?;
+        let written = File::create_new(&next).and_then(|mut file| file.write_all(&bytes));
+        if written.is_err() {
+            let _ = std::fs::remove_file(&next);
+        }
+        tree::naming(MANIFEST.as_ref(), written)?;
         std::fs::rename(next, self.dir.join(MANIFEST))
     }
 
     /// Lists the changes afresh from the layers, and drops from those what changes nothing.
     fn refresh(&mut self) -> Result<()> {
+        self.recorders.clear();
         self.check_reach()?;
-        let began = self.manifest.running_since.unwrap_or_else(now);
-        let mut refresh = || {
-            for index in 0..self.manifest.layers.len() {
-                let (dir, layer) = (self.layer_dir(index), &mut self.manifest.layers[index]);
-                let upper = dir.join("upper");
-                if tree::look(&upper)?.is_none() {
-                    layer.entries.clear();
-                    continue;
-                }
-                // The layer is the only other copy, so what was applied reaches the disk first.
-                apply::flush(layer)?;
-                scan::rescan(layer, &upper, began)?;
-                prune::prune(layer, &dir)?;
+        self.refresh_layers().map_err(|error| self.failed(error))
+    }
+
+    fn refresh_layers(&mut self) -> io::Result<()> {
+        let running_since = self.manifest.running_since;
+        for index in 0..self.manifest.layers.len() {
+            let (dir, layer) = (self.layer_dir(index), &mut self.manifest.layers[index]);
+            let upper = dir.join("upper");
+            if tree::look(&upper)?.is_none() {
+                layer.entries.clear();
+                continue;
             }
-            self.manifest.running_since = None;
-            self.save()
-        };
-        refresh().map_err(|error| self.failed(error))
+            // The layer is the only other copy, so what was applied reaches the disk first.
+            apply::flush(layer)?;
+            let baseline = Baseline::read(&dir, running_since.unwrap_or_else(now))?;
+            scan::rescan(layer, &upper, baseline)?;
+            if running_since.is_some() {
+                self.losses.before_pruning(layer, &upper);
+            }
+            unless_full(prune::prune(layer, &dir))?;
+        }
+        self.manifest.running_since = None;
+        // A list that cannot be saved is made again by the next command, from the same baselines.
+        if unless_full(self.save())? && running_since.is_some() {
+            for index in 0..self.manifest.layers.len() {
+                let dir = self.layer_dir(index);
+                if tree::open_directory(&dir).is_ok() {
+                    tree::remove(&dir.join(BASELINE))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// What runs did that has been dropped from the stage since this was last asked.
+    pub(crate) fn take_notes(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.losses).into_notes()
     }
 
     /// The paths that the stage changes.
@@ -149,20 +203,27 @@ impl Stage {
     }
 
     /// Removes the stage and all that is in it. The real tree is not touched.
-    pub fn discard(mut self) -> Result<()> {
-        (self.manifest.layers, self.manifest.running_since) = (Vec::new(), None);
-        let remove = || {
-            let is_ours = |name: &std::ffi::OsStr| {
-                [MANIFEST, NEXT_MANIFEST, LAYERS].iter().any(|it| name == *it)
-            };
-            if let Some(name) = tree::names(&self.dir)?.into_iter().find(|name| !is_ours(name)) {
+    pub fn discard(self) -> Result<()> {
+        self.remove().map_err(|error| self.failed(error))
+    }
+
+    /// Writes nothing, so that it works on a full filesystem.
+    fn remove(&self) -> io::Result<()> {
+        for name in tree::names(&self.dir)? {
+            if ![MANIFEST, NEXT_MANIFEST, LAYERS, DISCARDED].iter().any(|ours| name == *ours) {
                 let cause = format!("{} in it is no part of a stage; move that out", quoted(name));
                 return Err(io::Error::other(cause));
             }
-            self.save().and_then(|()| tree::remove(&self.dir.join(LAYERS)))?;
-            std::fs::remove_file(self.dir.join(MANIFEST))
-                .and_then(|()| std::fs::remove_dir(&self.dir))
-        };
-        remove().map_err(|error| self.failed(error))
+        }
+        let (layers, discarded) = (self.dir.join(LAYERS), self.dir.join(DISCARDED));
+        tree::remove(&discarded)?;
+        // They leave the stage in one step: if this is killed, half a layer must not be applied.
+        if tree::look(&layers)?.is_some() {
+            unless_full(std::fs::rename(&layers, &discarded))?;
+        }
+        for name in [DISCARDED, LAYERS, NEXT_MANIFEST, MANIFEST] {
+            tree::remove(&self.dir.join(name))?;
+        }
+        std::fs::remove_dir(&self.dir)
     }
 }

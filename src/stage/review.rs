@@ -1,13 +1,15 @@
 //! Showing a stage's changes, and applying all or some of them.
 
 use super::apply::{self, Step};
+use super::losses::Losses;
 use super::manifest::{Entry, State};
-use super::{Change, Stage, diff, text};
+use super::{Change, Stage, diff, is_full, text};
 use crate::error::Result;
 use crate::text::quoted;
 use serde::Serialize;
 use std::collections::HashSet;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 /// What [`Stage::apply`] did.
@@ -15,10 +17,16 @@ use std::path::{Component, Path, PathBuf};
 #[non_exhaustive]
 pub struct Applied {
     pub applied: Vec<String>,
-    /// Left out, because they are in protected paths.
+    /// Left out, because they are in protected paths or are special files.
     pub skipped: Vec<String>,
+    /// Those of `skipped` that are FIFOs or sockets.
+    #[serde(skip)]
+    pub special: Vec<String>,
     /// Changed in the real tree since. If there is any, nothing was applied.
     pub conflicts: Vec<String>,
+    /// What could not be brought with the applied files, such as set-id bits and hard links.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 impl Stage {
@@ -74,7 +82,8 @@ impl Stage {
                 || State::is_directory(step.entry.after)
                     && (!State::is_directory(step.now) || step.entry.is_applying)
         });
-        let (steps, skipped): (Vec<_>, Vec<_>) = steps.into_iter().partition(Step::is_permitted);
+        let (steps, skipped): (Vec<_>, Vec<_>) =
+            steps.into_iter().partition(|step| step.is_permitted() && !step.is_special());
         let conflicts: Vec<_> = apply::conflicts(&steps)?.iter().map(|path| text(path)).collect();
         if !conflicts.is_empty() {
             return Ok(Applied { conflicts, ..Applied::default() });
@@ -89,15 +98,44 @@ impl Stage {
             let path = &*entry.path.0;
             entry.is_applying |= own.contains(path) || above.contains(path) && is_closed(entry);
         }
-        self.write(&marked)?;
+        match self.write(&marked) {
+            // That record is not worth leaving the changes stuck in a stage that has no room for it.
+            Err(error) if is_full(&error) && !self.shares_filesystem(&steps)? => {}
+            written => written?,
+        }
+        let mut losses = Losses::default();
+        for step in &steps {
+            losses.before_applying(step);
+        }
         apply::carry_out(&steps)?;
-        let names = |steps: &[Step]| steps.iter().map(|step| text(step.path())).collect();
-        let outcome = Applied { applied: names(&steps), skipped: names(&skipped), conflicts };
+        for step in &steps {
+            losses.after_applying(step);
+        }
+        let name = |step: &Step| text(step.path());
+        let outcome = Applied {
+            applied: steps.iter().map(name).collect(),
+            skipped: skipped.iter().map(name).collect(),
+            special: skipped.iter().filter(|step| step.is_special()).map(name).collect(),
+            conflicts,
+            notes: losses.into_notes(),
+        };
         let done: HashSet<PathBuf> = own.into_iter().map(Path::to_owned).collect();
         for entry in self.manifest.layers.iter_mut().flat_map(|layer| &mut layer.entries) {
             entry.is_applying |= done.contains(&entry.path.0);
         }
         Ok(outcome)
+    }
+
+    /// Whether any of `steps` writes to the stage's own filesystem.
+    fn shares_filesystem(&self, steps: &[Step]) -> io::Result<bool> {
+        let own = self.dir.metadata()?.dev();
+        let roots: HashSet<_> = steps.iter().map(|step| &step.layer.root.0).collect();
+        for root in roots {
+            if root.metadata()?.dev() == own {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// `path` as an entry spells it. A relative one starts here, or if this is in no staged grant,

@@ -2,9 +2,9 @@
 //! what it hides, so the cost follows the size of the change.
 
 use super::apply::ARRIVING;
+use super::baseline::Baseline;
 use super::manifest::{Entry, Layer, State, StoredPath};
 use super::tree::{self, Unlocked};
-use crate::policy::paths::Node;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::Metadata;
 use std::io;
@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(Default)]
 struct Scan {
-    began: i64,
+    baseline: Baseline,
     earlier: HashMap<PathBuf, Entry>,
     entries: Vec<Entry>,
     /// Which entries began as copies of real files, yet have none under them.
@@ -38,13 +38,15 @@ struct Above {
     is_real: bool,
     /// The real one has changed since the run began.
     is_touched: bool,
+    /// It, or one above it, came here since then, so the ctimes below it prove nothing.
+    is_moved: bool,
     /// The layer hides all that is in it, and did so at the last scan.
     is_opaque: bool,
     was_opaque: bool,
 }
 
-/// Brings `layer`'s entries up to date with `upper`, after a run that `began` then.
-pub fn rescan(layer: &mut Layer, upper: &Path, began: i64) -> io::Result<()> {
+/// Brings `layer`'s entries up to date with `upper`, after a run that began at `baseline`.
+pub fn rescan(layer: &mut Layer, upper: &Path, baseline: Baseline) -> io::Result<()> {
     for dir in [upper, &layer.root.0] {
         tree::naming(dir, tree::open_directory(dir))?;
     }
@@ -52,7 +54,7 @@ pub fn rescan(layer: &mut Layer, upper: &Path, began: i64) -> io::Result<()> {
     let above = Above { is_real: true, ..Above::default() };
     // Not by recursion: a run chooses how deep its tree is.
     let pending = vec![Pair { upper: Some(upper.into()), real: layer.root.0.clone(), above }];
-    let mut scan = Scan { began, earlier, pending, ..Scan::default() };
+    let mut scan = Scan { baseline, earlier, pending, ..Scan::default() };
     while let Some(pair) = scan.pending.pop() {
         tree::naming(&pair.real, scan.visit(&pair))?;
     }
@@ -71,27 +73,34 @@ impl Scan {
         let upper = tree::look(copy)?;
         let real = if above.is_real { tree::look(&pair.real)? } else { None };
         let now = real.as_ref().map(|meta| tree::state(&pair.real, meta)).transpose()?;
-        // A deletion is a device node in the layer. A special file that the run made comes to nothing.
+        // A deletion is a device node in the layer.
         let after = upper.as_ref().filter(|meta| !meta.file_type().is_char_device());
         let after = after.map(|meta| tree::state(copy, meta)).transpose()?;
-        let after = after.filter(|&it| it != State::Special || now == Some(it));
         let (is_directory, is_real) = (State::is_directory(after), State::is_directory(now));
         if is_directory {
             self.unlocked.add(copy, 0o500);
         }
         let is_touched = real.as_ref().is_some_and(|meta| self.is_touched(meta));
+        let is_moved =
+            above.is_moved || real.as_ref().is_some_and(|meta| self.is_moved(pair, meta));
         let is_opaque =
             above.is_opaque || !is_directory || mark(copy, "opaque").is_some_and(|it| it == b"y");
         let path = StoredPath(pair.real.clone());
         let mut entry =
             Entry { path, before: now, after, is_stale: false, is_opaque, is_applying: false };
-        let earlier = self.earlier.remove(&pair.real);
+        let mut earlier = self.earlier.remove(&pair.real);
+        if let (Some(earlier), Some(real)) = (&mut earlier, &real)
+            && earlier.before == Some(tree::state_by_size_and_time(real))
+        {
+            earlier.before = now;
+        }
         match &earlier {
             Some(earlier) => carry_over(earlier, &mut entry),
             None if now.is_some() => {
-                entry.is_stale = now != after && (is_touched || above.was_opaque);
+                entry.is_stale = now != after && (is_touched || is_moved || above.was_opaque);
                 self.has_removal |= after.is_none();
             }
+            None if self.baseline.existed(&pair.real) => entry.is_stale = after.is_some(),
             None if above.is_touched
                 && upper.is_some_and(|meta| meta.is_dir() || meta.nlink() == 1)
                 && mark(copy, "origin").is_some() =>
@@ -113,13 +122,20 @@ impl Scan {
         self.pending.extend(names.into_iter().rev().map(|name| Pair {
             upper: is_directory.then(|| copy.join(&name)),
             real: pair.real.join(name),
-            above: Above { is_real, is_touched, is_opaque, was_opaque },
+            above: Above { is_real, is_touched, is_moved, is_opaque, was_opaque },
         }));
         Ok(())
     }
 
     fn is_touched(&self, real: &Metadata) -> bool {
-        Node::stamp(real.ctime(), real.ctime_nsec()) > self.began
+        tree::has_changed_since(real, self.baseline.began)
+    }
+
+    /// Whether `real` is a directory that was not here when the run began.
+    fn is_moved(&self, pair: &Pair, real: &Metadata) -> bool {
+        // A rename sets the ctimes of the directory and of its new parent. So do other changes.
+        let may_be = pair.above.is_touched && self.is_touched(real);
+        real.is_dir() && self.baseline.is_replaced(&pair.real, real).unwrap_or(may_be)
     }
 }
 

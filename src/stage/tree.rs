@@ -1,8 +1,9 @@
 //! Reading trees that a run has made or could have: no link in them is followed.
 
 use super::manifest::State;
+use super::sparse;
 use crate::policy::digest;
-use crate::policy::paths::is_missing;
+use crate::policy::paths::{Node, is_missing};
 use crate::profile::Digest;
 use crate::text::quoted;
 use rustix::fs::{Mode, OFlags, openat};
@@ -15,8 +16,8 @@ use std::path::{Path, PathBuf};
 
 /// Set-id bits are no part of what is compared or applied.
 const PERMISSIONS: u32 = 0o1777;
-/// A run can make a sparse file of any size in no time.
-const MOST_HASHED: u64 = 1 << 30;
+/// A larger file is hashed without its holes.
+const MOST_HASHED_WHOLE: u64 = 1 << 30;
 
 /// Files whose owner has been given back rights that a run took away, until this is dropped.
 #[derive(Default)]
@@ -65,14 +66,14 @@ pub fn look(path: &Path) -> io::Result<Option<Metadata>> {
         .or_else(|error| if is_missing(&error) { Ok(None) } else { Err(error) })
 }
 
-/// The names in `dir`. One that is another user's and closed to us has none.
+pub fn has_changed_since(meta: &Metadata, time: i64) -> bool {
+    Node::stamp(meta.ctime(), meta.ctime_nsec()) > time
+}
+
 pub fn names(dir: &Path) -> io::Result<Vec<OsString>> {
     let mut unlocked = Unlocked::default();
     unlocked.add(dir, 0o400);
-    match dir.read_dir() {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(Vec::new()),
-        entries => entries?.map(|entry| Ok(entry?.file_name())).collect(),
-    }
+    dir.read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
 /// Makes a failure say which path it was about.
@@ -94,16 +95,23 @@ pub fn state(path: &Path, meta: &Metadata) -> io::Result<State> {
     })
 }
 
-/// A file that is too large to read, or is closed to us, is known by its size and time.
 fn hash(path: &Path, meta: &Metadata) -> io::Result<Digest> {
-    match (meta.len() <= MOST_HASHED).then(|| open(path)) {
-        Some(Ok(file)) => digest::of_reader(file),
-        Some(Err(error)) if error.kind() != io::ErrorKind::PermissionDenied => Err(error),
-        _ => {
-            let stamp = format!("{} {} {}", meta.len(), meta.mtime(), meta.mtime_nsec());
+    match open(path) {
+        Ok(file) if meta.len() <= MOST_HASHED_WHOLE => digest::of_reader(file),
+        Ok(file) => sparse::digest(&file),
+        // Another user's file that is closed to us is known by its ctime, which nobody can set.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            let stamp = format!("inode {} {} {}", meta.ino(), meta.ctime(), meta.ctime_nsec());
             Ok(digest::of_bytes(stamp.as_bytes()))
         }
+        Err(error) => Err(error),
     }
+}
+
+/// The other form in which a stored stage may describe a large or closed file.
+pub fn state_by_size_and_time(meta: &Metadata) -> State {
+    let stamp = format!("{} {} {}", meta.len(), meta.mtime(), meta.mtime_nsec());
+    State::File { mode: meta.mode() & PERMISSIONS, digest: digest::of_bytes(stamp.as_bytes()) }
 }
 
 /// What the real tree at `root` has at `path` now.
@@ -145,6 +153,8 @@ pub fn remove(top: &Path) -> io::Result<()> {
     while let Some(dir) = pending.pop() {
         for mut path in names(&dir)?.into_iter().map(|name| dir.join(name)) {
             if !path.symlink_metadata()?.is_dir() {
+                // At once, so that on a full filesystem there is room for the renames below.
+                std::fs::remove_file(&path)?;
                 continue;
             }
             set_mode(&path, 0o700)?;
