@@ -285,9 +285,12 @@ impl Invocation {
 
 impl Records {
     fn close(self, report: &mut Report) {
-        match self.stage.map(|mut stage| stage.changed_paths()).transpose() {
-            Ok(changes) => report.changes = changes,
-            Err(error) => report.notes.push(error.message),
+        if let Some(mut stage) = self.stage {
+            match stage.changed_paths() {
+                Ok(changes) => report.changes = Some(changes),
+                Err(error) => report.notes.push(error.message),
+            }
+            report.notes.extend(stage.take_notes());
         }
         self.scrubber.report(report);
         if let Some(Err(error)) = self.audit.map(|audit| audit.end(report, &self.scrubber)) {

@@ -14,6 +14,8 @@ export interface Applied {
   applied: string[];
   skipped: string[];
   conflicts: string[];
+  /** What could not be brought with the applied files, if anything. */
+  notes?: string[];
 }
 
 /** The writes of the runs that were given this as `stage`. */

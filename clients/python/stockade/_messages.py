@@ -55,7 +55,11 @@ class Change(TypedDict):
     protected: bool
 
 
-class Applied(TypedDict):
+class _Notes(TypedDict, total=False):
+    notes: list[str]
+
+
+class Applied(_Notes):
     applied: list[str]
     skipped: list[str]
     conflicts: list[str]
