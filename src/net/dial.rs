@@ -2,7 +2,7 @@
 //! judged is connected to.
 
 use super::Refusal;
-use super::upstream::Upstream;
+use super::upstream::{Scheme, Upstream};
 use crate::policy::Policy;
 use crate::profile::Host;
 use std::io;
@@ -13,10 +13,36 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 /// For the first try at one of several addresses, so that a dead IPv6 route costs little.
 const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) fn dial(policy: &Policy, host: &Host, port: u16) -> Result<TcpStream, Refusal> {
+/// A connection that has been made.
+pub struct Dialled {
+    pub stream: TcpStream,
+    /// Present if it leads only as far as an HTTP proxy, and nothing has been said on it.
+    pub pending: Option<Pending>,
+}
+
+/// What to ask of the proxy depends on whether the client speaks plain HTTP.
+pub struct Pending {
+    pub proxy: Upstream,
+    /// Why there can be no tunnel, if one has been asked for.
+    pub no_tunnel: Option<io::Error>,
+}
+
+impl From<TcpStream> for Dialled {
+    fn from(stream: TcpStream) -> Self {
+        Self { stream, pending: None }
+    }
+}
+
+/// `is_http` says that the client is known to speak plain HTTP.
+pub(super) fn dial(
+    policy: &Policy,
+    host: &Host,
+    port: u16,
+    is_http: bool,
+) -> Result<Dialled, Refusal> {
     if host.is_loopback() && policy.network.is_host_port(port) {
         let loopbacks = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
-        return connect(&loopbacks.map(|address| (address, port).into())).map_err(Refusal::Failed);
+        return Ok(connect(&loopbacks.map(|address| (address, port).into()))?.into());
     }
     let found = match host {
         Host::Address(address) => Ok(vec![SocketAddr::new(*address, port)]),
@@ -31,20 +57,42 @@ pub(super) fn dial(policy: &Policy, host: &Host, port: u16) -> Result<TcpStream,
         });
         addresses
     });
-    match (
-        Upstream::for_host(&policy.caller.env, host, port).map_err(Refusal::Failed)?,
-        allowed,
-        denied,
-    ) {
-        // The proxy resolves the name again and may pick any address, or know a name that we do not.
-        (Some(proxy), _, None) => proxy.tunnel(&target).map_err(Refusal::Failed),
-        (None, Ok(addresses), _) if !addresses.is_empty() => {
-            connect(&addresses).map_err(Refusal::Failed)
+    let is_http = is_http || port == 80;
+    let proxy = Upstream::for_host(&policy.caller.env, host, port, is_http)?;
+    let resolves_names = proxy.as_ref().is_some_and(|proxy| proxy.scheme != Scheme::Socks5);
+    // Such a proxy resolves the name again and may pick any address, or know a name that we do not.
+    if let Some(verdict) = denied
+        && (resolves_names || allowed.as_ref().is_ok_and(Vec::is_empty))
+    {
+        return Err(Refusal::Denied(verdict));
+    }
+    let Some(proxy) = proxy else { return Ok(connect(&allowed?)?.into()) };
+    Ok(match proxy.scheme {
+        Scheme::Socks5 => proxy.open_tunnel_to_any(&allowed?)?.into(),
+        Scheme::Http if is_http => leave_pending(proxy, None)?,
+        _ => tunnel_or_leave_pending(policy, &proxy, host, port)?,
+    })
+}
+
+fn leave_pending(proxy: Upstream, no_tunnel: Option<io::Error>) -> io::Result<Dialled> {
+    Ok(Dialled { stream: proxy.connect()?, pending: Some(Pending { proxy, no_tunnel }) })
+}
+
+/// A proxy that takes `CONNECT` only to port 443 still takes plain HTTP for a port such as 8080.
+fn tunnel_or_leave_pending(
+    policy: &Policy,
+    proxy: &Upstream,
+    host: &Host,
+    port: u16,
+) -> io::Result<Dialled> {
+    match proxy.open_tunnel(host, port) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && port != 443 => {
+            match Upstream::for_host(&policy.caller.env, host, port, true)? {
+                Some(proxy) if proxy.scheme == Scheme::Http => leave_pending(proxy, Some(error)),
+                _ => Err(error),
+            }
         }
-        (_, _, Some(verdict)) => Err(Refusal::Denied(verdict)),
-        (None, found, None) => {
-            Err(Refusal::Failed(found.err().unwrap_or(io::ErrorKind::NotFound.into())))
-        }
+        opened => opened.map(Dialled::from),
     }
 }
 

@@ -3,9 +3,12 @@
 
 mod dial;
 pub mod dns;
+mod forward;
 mod links;
+mod message;
 pub mod proxy;
 mod relay;
+mod socks;
 #[cfg(target_os = "linux")]
 mod splice;
 mod threads;
@@ -17,6 +20,8 @@ use crate::policy::{Operation, Policy, Verdict};
 use crate::profile::{Host, Limit};
 use crate::report::{Connection, Denial};
 use crate::sync::lock;
+use dial::{Dialled, Pending};
+use forward::{Forwarder, Protocol};
 use links::{Links, MAX_OPEN};
 use relay::Link;
 use rustix::io::Errno;
@@ -49,6 +54,12 @@ pub enum Route {
 enum Refusal {
     Denied(Verdict),
     Failed(io::Error),
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(error)
+    }
 }
 
 impl Refusal {
@@ -144,7 +155,7 @@ impl Gateway {
     }
 
     /// Judges `host`, and connects to it.
-    fn open(&self, host: &Host, port: u16) -> Result<TcpStream, Refusal> {
+    fn open(&self, host: &Host, port: u16, is_http: bool) -> Result<Dialled, Refusal> {
         let verdict = self.policy.judge_connection(host, port);
         let opened = if !verdict.allowed && !self.is_approved(host, port, &verdict.target) {
             Err(Refusal::Denied(verdict))
@@ -152,16 +163,18 @@ impl Gateway {
             // Counted first, so that connections made at the same time cannot pass the limit.
             match self.over_the_cap(self.made.fetch_add(1, Relaxed), verdict.target) {
                 Some(capped) => Err(Refusal::Denied(capped)),
-                None => dial::dial(&self.policy, host, port),
+                None => dial::dial(&self.policy, host, port, is_http),
             }
             .inspect_err(|_| _ = self.made.fetch_sub(1, Relaxed))
         };
         opened.inspect_err(|refusal| match refusal {
             Refusal::Denied(verdict) => self.deny(verdict.clone()),
-            Refusal::Failed(error) => {
-                self.journal.note(format!("could not connect to {host}:{port}: {error}"))
-            }
+            Refusal::Failed(error) => self.note_failure(host, port, error),
         })
+    }
+
+    fn note_failure(&self, host: &Host, port: u16, error: &io::Error) {
+        self.journal.note(format!("could not connect to {host}:{port}: {error}"));
     }
 
     /// Takes over `inside`, the supervisor's end of a connection with the command.
@@ -213,24 +226,50 @@ impl Gateway {
                 (request.host.clone(), request.port, Some(request))
             }
         };
-        let target = format!("{host}:{port}");
-        link.begin(target.clone(), request.as_ref().map_or(&[], |request| &request.payload));
-        let opened = self.open(&host, port).map(|outside| link.connect(outside));
-        tell(opened.as_ref().copied().map_err(Refusal::errno));
+        let held = request.as_ref().map_or(&[][..], |request| &request.payload);
+        link.begin(format!("{host}:{port}"), held);
+        let is_http = request.as_ref().is_some_and(|request| !request.is_tunnel);
+        let opened = self.open(&host, port, is_http);
+        let opened = opened.map(|dialled| (link.connect(dialled.stream), dialled.pending));
+        tell(opened.as_ref().map(drop).map_err(Refusal::errno));
         if let Some(request) = &request {
             // A client that has already gone still has its request delivered.
             let _ = (&link.inside).write_all(request.response(opened.as_ref().err()).as_bytes());
         }
-        if opened.is_err() {
-            return request.map(|_| link.stop_sending());
+        let Ok((outside, pending)) = opened else { return request.map(|_| link.stop_sending()) };
+        let mut first = request.map(|request| request.payload).unwrap_or_default();
+        let Some(Pending { proxy, no_tunnel }) = pending else {
+            return self.relay(link, &host, port, first);
+        };
+
+        let protocol = forward::sniff(&link.inside, &mut first).ok()?;
+        let mut unused = Some(outside);
+        if protocol != Protocol::Http {
+            let tunnel = match no_tunnel {
+                Some(error) => Err(error),
+                None => proxy.tunnel(&*unused.take()?, &host, port),
+            };
+            match tunnel {
+                Ok(()) => return self.relay(link, &host, port, first),
+                // Some clients connect well before they have a request.
+                Err(_) if protocol == Protocol::Unknown && port == 80 => {}
+                Err(error) => {
+                    self.note_failure(&host, port, &error);
+                    return None;
+                }
+            }
         }
+        Forwarder::new(self, link, proxy, host, port).serve(self, first, unused).ok()
+    }
+
+    /// Relays a connection that leads to `host`. `first` has already been read from the client.
+    fn relay(&self, link: &Arc<Link>, host: &Host, port: u16, mut first: Vec<u8>) -> Option<()> {
         link.relay(&self.threads, || {
-            let mut first = request.map(|request| request.payload).unwrap_or_default();
-            let Host::Name(name) = &host else { return Some(first) };
+            let Host::Name(name) = host else { return Some(first) };
             match tls::check_server_name(&link.inside, &mut first, name) {
                 Ok(()) => Some(first),
                 Err(rule) => {
-                    self.deny(Verdict::denied(target, rule, None));
+                    self.deny(Verdict::denied(format!("{host}:{port}"), rule, None));
                     None
                 }
             }

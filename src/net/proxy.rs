@@ -14,12 +14,12 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Request {
     pub host: Host,
     pub port: u16,
-    is_tunnel: bool,
+    pub is_tunnel: bool,
     /// What to send to the server first.
     pub payload: Vec<u8>,
 }
 
-fn response(status: &str, text: &str) -> String {
+pub(super) fn response(status: &str, text: &str) -> String {
     let head = "Content-Type: text/plain\r\nConnection: close";
     format!("HTTP/1.1 {status}\r\n{head}\r\nContent-Length: {}\r\n\r\n{text}\n", text.len() + 1)
 }

@@ -1,19 +1,20 @@
 //! Moving the bytes of one connection in both directions.
 
 use super::threads::Threads;
+use crate::sync::lock;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
-const BUFFER: usize = 32 << 10;
+pub const BUFFER: usize = 32 << 10;
 
 pub struct Link {
     pub inside: TcpStream,
     /// Its destination, and whether data for that came with the request.
     target: OnceLock<(String, bool)>,
-    outside: OnceLock<TcpStream>,
+    outside: Mutex<Option<Arc<TcpStream>>>,
     pub sent: AtomicU64,
     pub received: AtomicU64,
     is_done_sending: AtomicBool,
@@ -30,8 +31,13 @@ impl Link {
         let _ = self.target.set((target, !held.is_empty()));
     }
 
-    pub fn connect(&self, outside: TcpStream) {
-        let _ = self.outside.set(outside);
+    /// Makes `outside` the other end, in place of any earlier one.
+    pub fn connect(&self, outside: TcpStream) -> Arc<TcpStream> {
+        lock(&self.outside).insert(Arc::new(outside)).clone()
+    }
+
+    fn outside(&self) -> Option<Arc<TcpStream>> {
+        lock(&self.outside).clone()
     }
 
     pub fn target(&self) -> Option<&str> {
@@ -39,11 +45,7 @@ impl Link {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.outside.get().is_some()
-    }
-
-    fn ends(&self) -> impl Iterator<Item = &TcpStream> {
-        [&self.inside].into_iter().chain(self.outside.get())
+        self.outside().is_some()
     }
 
     /// Relays until both sides are done. `opening` gives the first bytes to send, or refuses; the
@@ -53,11 +55,14 @@ impl Link {
         threads: &Threads,
         opening: impl FnOnce() -> Option<Vec<u8>>,
     ) -> Option<()> {
-        let outside = self.outside.get()?;
-        self.ends().try_for_each(|end| end.set_nodelay(true)).ok()?;
-        let (link, (done, is_done)) = (self.clone(), mpsc::sync_channel(1));
+        let shared = self.outside()?;
+        let outside = &*shared;
+        self.inside.set_nodelay(true).ok()?;
+        outside.set_nodelay(true).ok()?;
+        let (link, server) = (self.clone(), shared.clone());
+        let (done, is_done) = mpsc::sync_channel(1);
         threads.run(move || {
-            link.outside.get().inspect(|outside| link.pump(outside, &link.inside, &link.received));
+            link.pump(&server, &link.inside, &link.received);
             let _ = done.send(());
         })?;
         match opening().filter(|first| { outside }.write_all(first).is_ok()) {
@@ -97,20 +102,22 @@ impl Link {
         // One write to a slow server can take minutes, while the kernel's queue shows each step.
         #[cfg(target_os = "linux")]
         let queued =
-            self.outside.get().and_then(|it| crate::sys::sockets::unsent(it).ok()).unwrap_or(0);
+            self.outside().and_then(|it| crate::sys::sockets::unsent(&it).ok()).unwrap_or(0);
         #[cfg(not(target_os = "linux"))]
         let queued = 0;
         [self.sent.load(Relaxed), queued]
     }
 
     pub fn shut_down(&self) {
-        self.ends().for_each(|end| _ = end.shutdown(Shutdown::Both));
+        for end in [&self.inside].into_iter().chain(self.outside().as_deref()) {
+            let _ = end.shutdown(Shutdown::Both);
+        }
     }
 
     /// Resets the connection, so that neither side takes the failure for a clean end.
     pub fn abort(&self) {
         self.stop_sending();
-        for end in self.ends() {
+        for end in [&self.inside].into_iter().chain(self.outside().as_deref()) {
             #[cfg(target_os = "linux")]
             let _ = rustix::net::connect_unspec(end);
             let _ = rustix::net::sockopt::set_socket_linger(end, Some(Duration::ZERO));

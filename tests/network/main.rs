@@ -9,6 +9,7 @@ mod abuse;
 mod clients;
 mod destinations;
 mod forgery;
+mod forwarding;
 mod host;
 mod streams;
 mod upstream;
