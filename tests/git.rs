@@ -2,66 +2,10 @@
 #![cfg(target_os = "linux")]
 
 mod common;
+mod git_common;
 
-use common::{Host, TIERS, World};
-
-const GIT: &[&str] = &["-p", "git"];
-
-const SUBMODULE: &str = "
-    git init -q ../library && git -C ../library commit -q --allow-empty -m library
-    git -c protocol.file.allow=always submodule -q add ../library sub && git commit -qm sub";
-
-const UNUSUAL_INDEX: &str = "
-    git config index.threads 2; git config core.splitIndex true; git update-index --index-version 4";
-
-/// The workspace becomes a linked worktree of `../main`.
-const LINKED: &str = "
-    mkdir ../main && mv .git file ../main && git -C ../main worktree add -q ../project";
-
-/// Shell functions for a run. What they plant makes a later git create `outside/ran`.
-const PLANTING: &str = r#"
-    code="touch $HOME/../outside/ran"
-    configure() { printf '[core]\nfsmonitor = "%s; false"\n' "$code" >> "$1"; }
-    hook() { printf '#!/bin/sh\n%s\n' "$code" > "$1" && chmod +x "$1"; }
-    repository() { git init -q "$1" && configure "$1/.git/config"; }
-"#;
-
-/// A workspace with one commit, of `file`, and then `set_up`.
-fn checkout(host: Host, set_up: &str) -> World {
-    let world = World::on(host);
-    let config = "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n";
-    common::write(&world.home.join(".gitconfig"), config);
-    world.set_up(&format!("git init -q; echo 1 > file; git add .; git commit -qm first\n{set_up}"));
-    world
-}
-
-fn is_refusal(errors: &str) -> bool {
-    let refusals = ["Read-only file system", "Permission denied", "Device or resource busy"];
-    refusals.iter().any(|it| errors.contains(it))
-}
-
-/// Requires that `plant` makes `later` run its code when unconfined, and fails with `-p git`.
-#[track_caller]
-fn cannot_plant_saying(set_up: &str, plant: &str, later: &str, says: fn(&str) -> bool) {
-    let plant = format!("set -e; {PLANTING}\n{plant}");
-    let runs_code = |world: &World| {
-        world.set_up(&format!("({later}) || true"));
-        world.outside.join("ran").exists()
-    };
-    let control = checkout(Host::Native, set_up);
-    control.set_up(&plant);
-    assert!(runs_code(&control), "the control ran nothing");
-    for world in TIERS.map(|host| checkout(host, set_up)) {
-        let ran = world.sh(GIT, &plant);
-        ran.failed_with("");
-        assert!(says(&ran.stderr) && !runs_code(&world), "{ran:#?}");
-    }
-}
-
-#[track_caller]
-fn cannot_plant(set_up: &str, plant: &str, later: &str) {
-    cannot_plant_saying(set_up, plant, later, is_refusal);
-}
+use common::{Host, TIERS};
+use git_common::*;
 
 #[test]
 fn status_diff_and_log_need_no_flags() {
@@ -109,6 +53,53 @@ fn everyday_commands_work() {
             "git fsck --no-dangling; git status --short; find .git -name '*.lock'; git ls-files";
         assert_eq!(world.set_up(seen), "file\nmoved");
     }
+}
+
+#[test]
+fn settings_that_would_leave_unchecked_state_do_not_stop_a_merge() {
+    needs!("git");
+    let set_up = "git config rerere.enabled true; git config merge.autoStash true
+        git config core.untrackedCache true; git config core.logAllRefUpdates always
+        echo > other; git add other; git commit -qm other; git status > /dev/null
+        git switch -qc topic; echo 2 > file; git commit -qam two; git switch -q main
+        echo 3 > file; git commit -qam three; git replace HEAD^ HEAD^^; touch .git/MERGE_RR
+        git repack -qd; git multi-pack-index write";
+    let script = "set -e; echo dirty > other; git merge topic | grep CONFLICT
+        echo 4 > file; git add file; git commit -q --no-edit
+        echo > new; git stash -qu; git stash pop -q; git gc -q";
+    for world in TIERS.map(|host| checkout(host, set_up)) {
+        let ran = world.sh(GIT, script);
+        assert_eq!((ran.ok(), &*ran.stderr), ("CONFLICT (content): Merge conflict in file", ""));
+        let seen = "git fsck --no-dangling; git status --short; git log -1 --format=%s
+                    git replace | wc -l; find .git -name '*.lock' -o -name MERGE_RR";
+        assert_eq!(world.set_up(seen), " M other\n?? new\nMerge branch 'topic'\n1");
+    }
+}
+
+#[test]
+fn protected_files_can_be_committed_as_they_are() {
+    needs!("git");
+    let hooks = "mkdir hooks; echo 1 > hooks/old; git add hooks; git commit -qm hooks
+        git config core.hooksPath hooks; git config core.autocrlf input
+        echo 2 > hooks/old; printf 'a\\r\\n' > hooks/new; chmod +x hooks/new; ln -s old hooks/link";
+    let sha256 = "rm -rf .git; git init -q --object-format=sha256; git add file";
+    for (host, format) in TIERS.iter().flat_map(|&host| [(host, ""), (host, sha256)]) {
+        let world = checkout(host, &format!("{format}\n{hooks}"));
+        world.sh(GIT, "git add -A && git commit -qm second").ok();
+        let seen = "git status --short; git show --format= --name-only";
+        assert_eq!(world.set_up(seen), "hooks/link\nhooks/new\nhooks/old");
+    }
+}
+
+#[test]
+fn a_tracked_file_that_is_denied_does_not_stop_other_commits() {
+    needs!("git");
+    let tracked = "echo a > .env; git add .env; git commit -qm env
+                   git config core.splitIndex true; git update-index --split-index
+                   git update-index --skip-worktree .env; echo b > .env";
+    let world = checkout(Host::Native, tracked);
+    world.sh(GIT, "echo 2 > file; git add file && git commit -qm second").ok();
+    assert_eq!(world.set_up("git ls-files -t; git show HEAD:.env"), "S .env\nH file\na");
 }
 
 #[test]
@@ -187,8 +178,6 @@ fn hooks_run_inside_the_walls() {
         assert_eq!(world.set_up(&format!("{commit} 2>&1")), common::SECRET);
     }
 }
-
-const COMMIT: &str = "git commit -q --allow-empty -m later";
 
 #[test]
 fn config_and_hooks_stay_read_only() {

@@ -8,6 +8,7 @@ mod caller;
 mod connect;
 mod decode;
 mod explain;
+mod git_files;
 mod metadata;
 mod own_sockets;
 mod processes;
@@ -37,6 +38,7 @@ pub struct Mediator {
     listener: Arc<Listener>,
     traps: Traps,
     sockets: connect::Sockets,
+    git_locks: git_files::GitLocks,
 }
 
 impl Mediator {
@@ -60,6 +62,7 @@ impl Mediator {
             listener,
             traps,
             sockets: connect::Sockets::default(),
+            git_locks: git_files::GitLocks::default(),
         }
     }
 

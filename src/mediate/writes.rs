@@ -5,16 +5,15 @@
 use super::Mediator;
 use super::caller::Caller;
 use super::decode::{FileCall, Place, is_writing};
+use crate::policy::Access;
 use crate::policy::git::GitWrite;
 use crate::policy::paths::{Kind, Resolver};
-use crate::policy::{Access, git_index};
 use crate::profile::{Guarantee, Limit};
 use crate::sys::notify::Answer;
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -27,23 +26,23 @@ enum Writer {
 }
 
 /// A name on the host that the policy lets be written.
-struct Name {
+pub(super) struct Name {
     /// With no link in it, so the text alone says where it is.
-    path: PathBuf,
+    pub path: PathBuf,
     kind: Option<Kind>,
     writer: Writer,
 }
 
 impl Name {
     /// The directory, opened without following a link that has appeared since, and the name in it.
-    fn split(&self) -> Result<(OwnedFd, &OsStr)> {
+    pub fn split(&self) -> Result<(OwnedFd, &OsStr)> {
         let (parent, name) = self.path.parent().zip(self.path.file_name()).ok_or(Errno::BUSY)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok((fs::openat2(CWD, parent, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?, name))
     }
 
     /// Never waits, whatever has been put in the file's place.
-    fn open(&self, flags: OFlags, mode: Mode) -> Result<File> {
+    pub fn open(&self, flags: OFlags, mode: Mode) -> Result<File> {
         let (dir, name) = self.split()?;
         let file = fs::openat(
             dir,
@@ -65,18 +64,29 @@ impl Name {
         matches!(self.writer, Writer::Git(GitWrite::Data { .. })) && self.is_file_or_absent()
     }
 
-    fn is_git(&self) -> bool {
+    pub fn is_git_lock(&self) -> bool {
+        self.writer == Writer::Git(GitWrite::Lock) && self.is_file_or_absent()
+    }
+
+    pub fn is_git(&self) -> bool {
         matches!(self.writer, Writer::Git(_))
     }
 
     /// Whether we make this name as a regular file, or as a `directory`.
     fn is_ours(&self, directory: bool) -> bool {
-        self.writer == Writer::Supervisor
-            || if directory {
-                self.writer == Writer::Git(GitWrite::Data { directory })
-            } else {
-                self.is_git_data()
-            }
+        match self.writer {
+            Writer::Git(write) if directory => write.may_be_directory(),
+            Writer::Git(_) => self.is_git_data() || self.is_git_lock(),
+            writer => writer == Writer::Supervisor,
+        }
+    }
+
+    /// Whether we remove this name as a file, or as a `directory`.
+    fn is_ours_to_remove(&self, directory: bool) -> bool {
+        match self.writer {
+            Writer::Git(write) if !directory => write.may_be_removed() && self.is_file_or_absent(),
+            _ => self.is_ours(directory),
+        }
     }
 }
 
@@ -93,13 +103,11 @@ impl Mediator {
         if self.enclosure.scratch_directory().is_some_and(|scratch| path.starts_with(scratch)) {
             return Some(Writer::Command);
         }
-        if self.policy.commit_may_write(path) && !files.is_writable(path) {
-            return self
-                .policy
-                .git
-                .write(path)
-                .filter(|_| files.is_readable(path))
-                .map(Writer::Git);
+        if self.policy.commits()
+            && let Some(write) = self.policy.git_write(path)
+            && !files.is_writable(path)
+        {
+            return files.is_readable(path).then_some(Writer::Git(write));
         }
         if self.enclosure.host().has_namespaces() || !files.is_writable(path) {
             return None;
@@ -176,7 +184,7 @@ impl Mediator {
                     ours(at, false).filter(Name::is_file_or_absent)
                 };
                 let Some(name) = name else { return Ok(Answer::Proceed) };
-                let fd = name.open(flags, masked(mode)?)?.into();
+                let fd = self.open(&name, flags, masked(mode)?)?.into();
                 return Ok(Answer::Descriptor {
                     fd,
                     close_on_exec: flags.contains(OFlags::CLOEXEC),
@@ -198,7 +206,10 @@ impl Mediator {
                 fs::symlinkat(caller.string(target)?, dir, name)
             }),
             FileCall::Remove { at, directory } => {
-                ours(at, directory).filter(|name| self.may_move(name)).map(|name| {
+                let name = self.locate(caller, at).filter(|name| name.is_ours_to_remove(directory));
+                name.filter(|name| self.may_move(name)).map(|name| {
+                    self.check_if_lock(&name)?;
+                    self.git_locks.forget(&name.path);
                     let (dir, name) = name.split()?;
                     fs::unlinkat(
                         dir,
@@ -212,7 +223,7 @@ impl Mediator {
                 .map(|(from, to)| self.rename(&from, &to, RenameFlags::from_bits_retain(flags))),
             FileCall::HardLink { from, to } => self
                 .locate_pair(caller, from, to)
-                .filter(|(_, to)| !to.is_git() || to.is_git_data())
+                .filter(|(from, to)| !to.is_git() || from.is_git_data())
                 .map(|(from, to)| {
                     let ((from_dir, from), (to_dir, to)) = (from.split()?, to.split()?);
                     fs::linkat(from_dir, from, to_dir, to, AtFlags::empty())
@@ -231,7 +242,8 @@ impl Mediator {
     fn locate_pair(&self, caller: &Caller, from: Place, to: Place) -> Option<(Name, Name)> {
         let (from, to) = (self.locate(caller, from)?, self.locate(caller, to)?);
         let is_ours = match from.is_git() || to.is_git() {
-            true => from.is_git_data() && to.is_git() && to.is_file_or_absent(),
+            true if matches!(to.writer, Writer::Git(GitWrite::Checked(_))) => from.is_git_lock(),
+            true => (from.is_git_data() || from.is_git_lock()) && to.is_git_data(),
             false => from.writer == Writer::Supervisor || to.writer == Writer::Supervisor,
         };
         (is_ours && self.may_move(&from) && self.may_move(&to)).then_some((from, to))
@@ -244,29 +256,13 @@ impl Mediator {
             return Err(Errno::INVAL);
         }
         let ((from_dir, from_name), (to_dir, to_name)) = (from.split()?, to.split()?);
-        if let Writer::Git(kind @ (GitWrite::Head | GitWrite::Index)) = to.writer {
-            let checked = || -> std::io::Result<bool> {
-                let (file, mut contents) = (from.open(OFlags::RDONLY, Mode::empty())?, Vec::new());
-                (&file).take(git_index::MAX_BYTES).read_to_end(&mut contents)?;
-                if !git_index::may_replace(&to.path, kind, &contents) {
-                    return Ok(false);
-                }
-                // A fresh copy, because the command may still have the checked one open.
-                fs::unlinkat(&from_dir, from_name, AtFlags::empty())?;
-                let mut copy =
-                    from.open(OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, 0o666.into())?;
-                copy.write_all(&contents)?;
-                copy.set_modified(file.metadata()?.modified()?).map(|()| true)
-            };
-            if !checked().map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))? {
-                self.journal.note(format!(
-                    "{} was not replaced: the new one is malformed, adds a submodule, or changes a directory of a sparse index",
-                    crate::text::quoted(&to.path)
-                ));
-                return Err(Errno::ACCESS);
-            }
+        self.check_if_lock(from)?;
+        if let Writer::Git(GitWrite::Checked(kind)) = to.writer {
+            self.check_and_copy(from, to, kind)?;
         }
-        fs::renameat_with(from_dir, from_name, to_dir, to_name, flags)
+        fs::renameat_with(from_dir, from_name, to_dir, to_name, flags)?;
+        self.git_locks.forget(&from.path);
+        Ok(())
     }
 
     fn truncate(&self, name: Option<Name>, length: u64) -> Option<Result<()>> {
@@ -281,7 +277,7 @@ impl Mediator {
                 Some(Err(Errno::FBIG))
             }
             Some(name) => Some(
-                name.open(OFlags::WRONLY, Mode::empty())
+                self.open(&name, OFlags::WRONLY, Mode::empty())
                     .and_then(|file| fs::ftruncate(file, length)),
             ),
             None => is_unguarded.then_some(Err(Errno::ACCESS)),

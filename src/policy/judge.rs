@@ -2,6 +2,7 @@
 
 use super::Policy;
 use super::files::Access;
+use super::git::GitWrite;
 use super::paths::{Kind, Resolved, Resolver};
 use crate::profile::{GitAccess, Guarantee, Host};
 use crate::text::quoted;
@@ -214,10 +215,7 @@ impl Policy {
     }
 
     fn is_git_data(&self, path: &Path) -> bool {
-        // A narrower rule inside the git directory still stands.
-        let opens =
-            |dir: &Path| self.files.governing(path).is_some_and(|(at, _)| dir.starts_with(at));
-        self.git.write(path).is_some() && self.git.dir_of(path).is_some_and(|dir| opens(&dir.path))
+        self.git_write(path).is_some_and(|write| write != GitWrite::Removal)
     }
 
     fn hint(&self, operation: Operation, asked: &Path, at: &Resolved) -> Option<String> {

@@ -9,7 +9,6 @@ mod env;
 pub(crate) mod exec;
 mod files;
 pub(crate) mod git;
-pub(crate) mod git_index;
 mod globs;
 mod grants;
 mod homes;
@@ -201,6 +200,13 @@ impl Policy {
         Ok(Self { ceiling: ceiling.map(Arc::new), ..policy })
     }
 
+    /// The default policy in `dir`, unless that cannot be a workspace, as /tmp cannot.
+    pub(crate) fn of_workspace(dir: &Path, caller: &Arc<Caller>) -> Result<Option<Self>> {
+        let request = Request { cwd: Some(dir.into()), ..Request::default() };
+        let policy = Self::resolve_layers(&profile::stack(&[])?, &request, caller)?;
+        Ok(policy.check_working_directory().is_ok().then_some(policy))
+    }
+
     /// This policy with one more layer, which sets only limits and variables other than `PATH`.
     /// Those change nothing about files, so the host is not looked at again.
     pub(crate) fn topped_with(&self, layer: &Layer) -> Result<Self> {
@@ -283,7 +289,7 @@ impl Policy {
         for layer in layers {
             grants.add_layer(layer)?;
         }
-        self.git = git::Git::discover(self.git.access, &self.cwd, &mut grants)?;
+        self.git = git::Git::discover(self.git.access, &self.cwd, &self.caller.home, &mut grants)?;
         if let Some(origin) = self.waived.get(&Guarantee::Files) {
             grants.add(Path::new("/"), Access::Write, origin.clone(), false)?;
         }
@@ -372,16 +378,19 @@ impl Policy {
 
     /// Readies the policy for a run whose writes go to a layer. Nothing in a layer reaches the host
     /// unless it is applied, and `apply` takes of a git directory only what a commit writes. So
-    /// there git can be given the directory, less its config and hooks.
+    /// there git can be given the directory, less its config, hooks and reftable.
     pub(crate) fn stage(&mut self) {
         self.is_staged = true;
         for dir in self.git.dirs.iter().rev().filter(|_| self.git.access == GitAccess::Commit) {
             let Some(rule) = self.files.governing(&dir.path).map(|(_, rule)| rule.clone()) else {
                 continue;
             };
-            for (name, access) in
-                [("", Access::Write), ("config", Access::Protect), ("hooks", Access::Protect)]
-            {
+            for (name, access) in [
+                ("", Access::Write),
+                ("config", Access::Protect),
+                ("hooks", Access::Protect),
+                ("reftable", Access::Protect),
+            ] {
                 let path: PathBuf = dir.path.join(name).components().collect();
                 let meta = path
                     .symlink_metadata()

@@ -95,6 +95,11 @@ impl Stage {
         layer.git.extend(git.map(|dir| (StoredPath(dir.path.clone()), dir.has_worktree)));
         layer.git.sort_by(|a, b| b.cmp(a));
         layer.git.dedup();
+        if !layer.git.is_empty() {
+            // The index is checked against its working tree, which need not be in this layer.
+            let guarded = policy.git_guarded().into_iter().map(|guard| guard.path);
+            layer.protected.extend(guarded.filter(|path| !root.starts_with(path)).map(StoredPath));
+        }
         // An earlier run could not commit, and this one can.
         layer.protected.retain(|path| !layer.git.iter().any(|(dir, _)| dir == path));
         index

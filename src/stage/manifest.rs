@@ -113,7 +113,7 @@ impl Layer {
             path: path.0.clone(),
             has_worktree: *has_worktree,
         });
-        Git { access: GitAccess::Commit, dirs: dirs.collect() }
+        Git { access: GitAccess::Commit, dirs: dirs.collect(), ..Git::default() }
     }
 }
 

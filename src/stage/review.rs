@@ -55,7 +55,7 @@ impl Stage {
 
     fn review(&mut self) -> Result<()> {
         self.refresh()?;
-        self.protect_workspace();
+        self.protect_workspace()?;
         self.protect_beyond_ceiling();
         Ok(())
     }

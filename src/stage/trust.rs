@@ -5,8 +5,8 @@ use super::apply::{ARRIVING, Step};
 use super::layers::protected_in;
 use super::manifest::{State, StoredPath};
 use crate::error::Result;
-use crate::policy::git::GitWrite;
-use crate::policy::{Caller, Policy, Request, git_index};
+use crate::policy::git::{self, GitWrite, Guarded};
+use crate::policy::{Caller, Policy};
 use crate::text::quoted;
 use std::path::{Path, PathBuf};
 
@@ -35,15 +35,30 @@ impl Step<'_> {
     /// In a git directory, whether a commit could have done this.
     fn suits_git(&self) -> bool {
         let (git, path) = (self.layer.git(), self.path());
-        match (git.write(path), self.entry.after) {
-            (None, _) => git.dir_of(path).is_none(),
-            (Some(GitWrite::Data { .. }), None | Some(State::File { .. })) => true,
-            (Some(GitWrite::Data { directory }), after) => directory && State::is_directory(after),
-            (Some(kind), Some(State::File { .. })) => self
-                .contents(git_index::MAX_BYTES)
-                .is_ok_and(|new| git_index::may_replace(path, kind, &new)),
+        let Some(write) = git.write(path) else { return git.dir_of(path).is_none() };
+        match (write, self.entry.after) {
+            // One that is there is the host's, and a new one would only stand in git's way.
+            (GitWrite::Lock, _) => false,
+            (_, None) => write.may_be_removed(),
+            (_, Some(State::Directory { .. })) => write.may_be_directory(),
+            (GitWrite::Data { .. }, Some(State::File { .. })) => true,
+            // git takes a `HEAD` that it cannot read for a broken one.
+            (GitWrite::Checked(kind), Some(State::File { mode, .. })) if mode & 0o400 != 0 => self
+                .contents(git::MAX_BYTES)
+                .is_ok_and(|new| git::check(path, kind, &new, || self.guarded()).is_ok()),
             _ => false,
         }
+    }
+
+    /// What `apply` would not write, and so must not have git write.
+    fn guarded(&self) -> Vec<Guarded> {
+        let layer = self.layer;
+        let repositories = layer.git.iter().map(|(dir, _)| dir);
+        let others = repositories.filter(|dir| !self.path().starts_with(&dir.0));
+        let paths = layer.protected.iter().chain(&layer.withheld).chain(others);
+        // A stage does not say which are denied. An entry for one passes only if it has the file's
+        // contents, so the run knew those already.
+        paths.map(|path| Guarded { path: path.0.clone(), is_readable: true }).collect()
     }
 }
 
@@ -73,13 +88,11 @@ impl Stage {
 
     /// Whatever a stage says, it cannot change itself, nor what the default profile protects in a
     /// workspace that holds it.
-    pub(super) fn protect_workspace(&mut self) {
+    pub(super) fn protect_workspace(&mut self) -> Result<()> {
         for workspace in self.workspaces() {
-            // There is none for a directory that cannot be a workspace, such as /tmp.
-            let request = Request { cwd: Some(workspace.clone()), ..Request::default() };
             let policy = Caller::current(crate::sys::physical_memory(), None)
-                .and_then(|caller| Policy::resolve(&request, &caller.into()))
-                .ok();
+                .and_then(|caller| Policy::of_workspace(&workspace, &caller.into()))
+                .map_err(|error| self.failed(error))?;
             let dot_git = Some(workspace.join(".git")).filter(|it| it.symlink_metadata().is_ok());
             let mut paths = Vec::from_iter(dot_git.map(StoredPath));
             paths.extend(policy.iter().flat_map(|policy| protected_in(&workspace, policy)));
@@ -99,6 +112,7 @@ impl Stage {
                 layer.withheld.insert(StoredPath(self.dir.clone()));
             }
         }
+        Ok(())
     }
 
     /// Keeps `apply` from every change that `ceiling` could not itself have made.
@@ -109,8 +123,10 @@ impl Stage {
 
     pub(super) fn protect_beyond_ceiling(&mut self) {
         let Some(ceiling) = &self.ceiling else { return };
-        let may_write =
-            |path: &Path| ceiling.files.is_writable(path) || ceiling.commit_may_write(path);
+        let may_write = |path: &Path| {
+            ceiling.files.is_writable(path)
+                || ceiling.commits() && ceiling.git_write(path).is_some()
+        };
         for layer in &mut self.manifest.layers {
             let changes = layer.entries.iter().filter(|it| it.is_change()).map(|it| &it.path);
             layer.withheld.extend(changes.filter(|path| !may_write(&path.0)).cloned());
