@@ -9,7 +9,7 @@ mod env;
 pub(crate) mod exec;
 mod files;
 pub(crate) mod git;
-mod globs;
+pub(crate) mod globs;
 mod grants;
 mod homes;
 mod judge;
@@ -185,11 +185,20 @@ pub struct Policy {
 
 impl Policy {
     pub(crate) fn resolve(request: &Request, caller: &Arc<Caller>) -> Result<Self> {
-        let (layers, mut ceiling) = (profile::stack(&request.profiles)?, None);
+        Self::resolve_with(request, caller, profile::stack)
+    }
+
+    /// Like [`Self::resolve`], where `stack` gives the layers that profiles stand for.
+    pub(crate) fn resolve_with(
+        request: &Request,
+        caller: &Arc<Caller>,
+        stack: impl Fn(&[Reference]) -> Result<Vec<Arc<Layer>>>,
+    ) -> Result<Self> {
+        let (layers, mut ceiling) = (stack(&request.profiles)?, None);
         if !request.ceiling.is_empty() {
             // The ceiling's relative paths must not follow a working directory that is asked for.
             let fixed = Request { reserved: request.reserved.clone(), ..Request::default() };
-            let bound = Self::resolve_layers(&profile::stack(&request.ceiling)?, &fixed, caller)?;
+            let bound = Self::resolve_layers(&stack(&request.ceiling)?, &fixed, caller)?;
             bound.check_working_directory()?;
             bound.admit_named_programs(&layers, request)?;
             ceiling = Some(bound);

@@ -74,6 +74,11 @@ impl Layer {
         Self { profile, file: None, source: Source::new(name.into(), "".into(), false) }
     }
 
+    /// A layer that says `profile`, and whose rules have the origins that this one's have.
+    pub fn restated(&self, profile: Profile, file: Option<PathBuf>) -> Self {
+        Self { profile, file, source: self.source.clone() }
+    }
+
     fn parse(name: String, text: Cow<'static, str>, file: Option<PathBuf>) -> Result<Arc<Self>> {
         let profile = parse_toml(&name, &text)?;
         Ok(Arc::new(Self { profile, source: Source::new(name, text, file.is_none()), file }))

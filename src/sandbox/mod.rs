@@ -36,6 +36,8 @@ pub struct Sandbox {
     pub(crate) caller: Option<Arc<Caller>>,
     /// In place of its variables, for a caller that never changes them.
     pub(crate) variables: Option<Arc<Variables>>,
+    /// In place of what the request and the rules resolve to.
+    pub(crate) resolved: Option<Arc<crate::Policy>>,
     pub(crate) explain: bool,
     pub(crate) listener: Option<journal::Listener>,
     pub(crate) approver: Option<Approver>,

@@ -18,6 +18,9 @@ const BUILDER: &str = "builder";
 
 impl Sandbox {
     pub(crate) fn resolve(&self) -> Result<Policy> {
+        if let Some(policy) = &self.resolved {
+            return Ok(Policy::clone(policy));
+        }
         self.question(self.rules.clone())?.answer()
     }
 
