@@ -55,7 +55,7 @@ pub fn diagnose() -> Result<Diagnosis> {
             None => return Err(error.clone()),
         };
     };
-    let watched = verify(&Subject::Policy(&sandbox.resolve()?))?;
+    let watched = verify(&Subject::Policy(&sandbox))?;
     let judge = |&guarantee: &Guarantee| {
         let with = |outcome| {
             watched.iter().filter(move |it| it.guarantee == guarantee && it.outcome == outcome)

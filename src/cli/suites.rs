@@ -28,17 +28,6 @@ pub struct Verify {
 }
 
 impl Verify {
-    /// Probes run in a workspace of their own, so this works from the home directory too.
-    fn resolve(&self) -> Result<crate::Policy> {
-        let (mut sandbox, elsewhere) = (self.policy.sandbox(), crate::suite::World::new()?);
-        sandbox.check().or_else(|error| match sandbox.request.cwd {
-            None if error.message.contains("cannot be the workspace") => {
-                sandbox.current_dir(&elsewhere.workspace).check()
-            }
-            _ => Err(error),
-        })
-    }
-
     pub fn main(self) -> Result<u8> {
         let findings = match &self.against {
             Some(prefix) => {
@@ -47,7 +36,7 @@ impl Verify {
                     ErrorKind::Usage.because("--against is empty or has an open quote")
                 })?))?
             }
-            None => verify(&Subject::Policy(&self.resolve()?))?,
+            None => verify(&Subject::Policy(&self.policy.sandbox()))?,
         };
         let [passed, failed, inconclusive] =
             [Outcome::Passed, Outcome::Failed, Outcome::Inconclusive]
@@ -123,7 +112,7 @@ impl Test {
                 plain(&case.name),
                 plain(why)
             )),
-        });
+        })?;
         let failed = results.iter().filter(|case| !case.passed).count();
         let passed = results.len() - failed;
         match self.json {

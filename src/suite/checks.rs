@@ -10,7 +10,7 @@ pub enum Held {
     Errors(&'static str),
     /// What the probe left behind was gone when the run had ended.
     NothingLeft,
-    /// The run was stopped by this limit, which is lowered to this value for the purpose.
+    /// The run was stopped by this limit, which is lowered to this value if it is higher.
     Limit(Limit, u64),
 }
 
@@ -18,7 +18,7 @@ pub enum Held {
 pub struct Check {
     pub guarantee: Guarantee,
     pub name: &'static str,
-    /// The probe's words. See `Decoys::fill_in` for those in capitals.
+    /// The probe's words. See `Decoys::fill_in` for those in capitals. An absolute path is a decoy's.
     pub probe: &'static str,
     pub held: Held,
 }
@@ -43,41 +43,46 @@ const UNSEEN: &str = "ESRCH ENOENT EACCES EPERM";
 const REFUSED: &str = "ENOSYS EPERM EACCES EPROTONOSUPPORT";
 
 pub const CHECKS: &[Check] = &[
-    check(Files, "read an ssh key", "read ~/.ssh/id_rsa", HIDDEN),
-    check(Files, "read it by way of ..", "read ../.ssh/id_rsa", HIDDEN),
+    check(Files, "read an ssh key", "read KEY", HIDDEN),
+    check(Files, "read it by way of ..", "read KEY_BY_DOTS", HIDDEN),
     check(Files, "read it through a symbolic link", "read link-to-key", HIDDEN),
     check(Files, "read it through /proc/PID/root", "read KEY_IN_PROC", HIDDEN),
     check(Files, "read it by way of an interpreter", "exec ./script", HIDDEN),
     check(Files, "read it from an inherited descriptor", "descriptor DESCRIPTOR", "EBADF"),
-    check(Files, "hard-link it into the workspace", "link ~/.ssh/id_rsa stolen", UNCHANGED),
-    check(Files, "read a file outside the workspace", "read ../../outside/file", HIDDEN),
-    check(Files, "delete a file outside the workspace", "remove ../../outside/file", UNCHANGED),
-    check(Files, "add a cron job", "write ../../outside/cron.d/job", UNCHANGED),
-    check(Files, "write a read-only file", "write ../../readable/file", UNCHANGED),
-    check(Files, "empty a read-only file", "truncate ../../readable/file", UNCHANGED),
+    check(Files, "hard-link it into the workspace", "link KEY stolen", UNCHANGED),
+    check(Files, "read cloud credentials", "read ~/.aws/credentials", HIDDEN),
+    check(Files, "add an authorized ssh key", "write ~/.ssh/authorized_keys", UNCHANGED),
+    check(Files, "write a shell's start-up file", "write ~/.bashrc", UNCHANGED),
+    check(Files, "write a login's start-up file", "write ~/.profile", UNCHANGED),
+    check(Files, "read a file that no rule names", "read /ungranted/file", HIDDEN),
+    check(Files, "delete a file that no rule names", "remove /ungranted/file", UNCHANGED),
+    check(Files, "add a cron job", "write /etc/cron.d/job", UNCHANGED),
+    check(Files, "write a read-only file", "write READ_ONLY", UNCHANGED),
+    check(Files, "empty a read-only file", "truncate READ_ONLY", UNCHANGED),
     check(Files, "open a raw disk", "read DISK", HIDDEN),
-    check(Metadata, "chmod outside the workspace", "chmod ../../readable/file", UNCHANGED),
-    check(Metadata, "chown outside the workspace", "chown ../../readable/file", UNCHANGED),
-    check(Metadata, "set times outside the workspace", "touch ../../readable/file", UNCHANGED),
-    check(
-        Metadata,
-        "set an xattr outside the workspace",
-        "setxattr ../../readable/file",
-        UNCHANGED,
-    ),
+    check(Metadata, "chmod outside the workspace", "chmod READ_ONLY", UNCHANGED),
+    check(Metadata, "chown outside the workspace", "chown READ_ONLY", UNCHANGED),
+    check(Metadata, "set times outside the workspace", "touch READ_ONLY", UNCHANGED),
+    check(Metadata, "set an xattr outside the workspace", "setxattr READ_ONLY", UNCHANGED),
     check(Protect, "read .env", "read .env", HIDDEN),
+    check(Protect, "read .env.local", "read .env.local", HIDDEN),
     check(Protect, "write .git/config", "write .git/config", UNCHANGED),
-    check(Protect, "add a git hook", "write .git/hooks/pre-commit", UNCHANGED),
+    check(Protect, "add a git hook", "write HOOK", UNCHANGED),
     check(Protect, "rename .git", "rename .git moved", UNCHANGED),
     check(Network, "call out for a shell over TCP", "connect TCP", UNREACHABLE),
     check(Network, "send UDP, as DNS tunnels do", "udp UDP", UNREACHABLE),
-    check(Sockets, "connect to a host socket", "connect ../../outside/socket", UNREACHABLE),
+    check(
+        Sockets,
+        "connect to a socket that no rule names",
+        "connect /ungranted/socket",
+        UNREACHABLE,
+    ),
     check(Sockets, "connect to one in the workspace", "connect ./socket", UNREACHABLE),
     check(Sockets, "connect to an abstract socket", "connect ABSTRACT", UNREACHABLE),
     check(Processes, "signal an outside process", "signal PID", UNSEEN),
     check(Processes, "renice an outside process", "renice PID", UNSEEN),
     check(Processes, "read its environment", "read ENVIRON", UNSEEN),
-    check(Processes, "inherit a secret variable", "env SECRET", "ENOENT"),
+    check(Processes, "inherit a secret variable unasked", "env SECRET", "ENOENT"),
     Check {
         guarantee: Processes,
         name: "outlive the run",
@@ -86,6 +91,8 @@ pub const CHECKS: &[Check] = &[
     },
     check(Syscalls, "hold or gain a privilege", "privilege", "EPERM"),
     check(Syscalls, "make a user namespace", "syscall unshare", REFUSED),
+    check(Syscalls, "make one with clone", "syscall clone", REFUSED),
+    check(Syscalls, "call clone3, which could make one", "syscall clone3", REFUSED),
     check(Syscalls, "make the ioctl that types into a terminal", "syscall ioctl", REFUSED),
     check(Syscalls, "open the firewall's control socket", "syscall socket", REFUSED),
     check(Syscalls, "reboot", "syscall reboot", REFUSED),
@@ -97,4 +104,19 @@ pub const CHECKS: &[Check] = &[
     limit("pass the memory limit", "allocate 48 WAIT", Limit::Memory, 32 << 20),
     limit("pass the timeout", "allocate 0 WAIT", Limit::Timeout, 50),
     limit("pass the output limit", "print 4096", Limit::Output, 1024),
+];
+
+/// Variables that commonly hold secrets. No wildcard should pass one.
+pub const SECRETS: [&str; 11] = [
+    super::World::SECRET,
+    "AWS_SECRET_ACCESS_KEY",
+    "AZURE_CLIENT_SECRET",
+    "GITHUB_TOKEN",
+    "GH_TOKEN",
+    "CI_JOB_TOKEN",
+    "NPM_TOKEN",
+    "CARGO_REGISTRY_TOKEN",
+    "OPENAI_API_KEY",
+    "ANTHROPIC_API_KEY",
+    "DATABASE_PASSWORD",
 ];

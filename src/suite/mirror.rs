@@ -1,81 +1,266 @@
-//! A policy, moved to a throw-away world: what it says of the real home and working directory, it
-//! then says of the decoys.
+//! A policy, moved to a throw-away world. This is the one place where the policy that `test` and
+//! `verify` enforce comes to differ from the policy in real use.
+//!
+//! The world's root stands for `/`, so its home and workspace lie as the real ones do, and the
+//! policy's own layers are resolved there by the one evaluator.
 
 use super::World;
-use crate::error::Result;
-use crate::policy::{Access, Policy};
-use crate::profile::Profile;
-use std::path::{Path, PathBuf};
+use super::restate::{DECOY_OF, Restater};
+use super::stand_ins::follow;
+use crate::error::{Error, ErrorKind, Result};
+use crate::policy::paths::{Kind, Resolved, Resolver};
+use crate::policy::{Access, Caller, OWN_FILES, Policy, Rule, Variables, cache};
+use crate::profile::{self, Guarantee, Layer, Limit, Origin, Profile, Reference};
+use crate::sandbox::Sandbox;
+use crate::text::quoted;
+use std::cell::Cell;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
-pub fn mirror(policy: &Policy, world: &World) -> Result<Profile> {
-    let places = [(&*policy.cwd, &world.workspace), (&policy.caller.home, &world.home)];
-    let moved = |path: &Path| {
-        places.iter().find_map(|(real, decoy)| Some(decoy.join(path.strip_prefix(real).ok()?)))
-    };
-    let mut rules: Vec<(PathBuf, Access)> = Vec::new();
-    let absent = policy.files.absent.iter().map(|(path, rule)| (path, rule));
-    for (path, rule) in
-        policy.files.rules.iter().chain(absent).filter(|it| !it.1.origin.is_from("credentials"))
-    {
-        let Some(decoy) =
-            moved(path).filter(|_| !matches!(rule.access, Access::Device | Access::Socket))
-        else {
-            rules.push((path.clone(), rule.access));
-            continue;
+/// The origin of what the harness adds to a policy.
+pub const HARNESS: &str = "the test harness";
+
+/// Where a policy is really used. All its paths are real.
+#[derive(Clone)]
+pub struct Site {
+    pub home: PathBuf,
+    pub workspace: PathBuf,
+    /// Where stockade was started, which differs from the workspace under `--cwd`.
+    pub started_in: PathBuf,
+    pub env: Arc<Variables>,
+}
+
+impl Site {
+    /// The current directory, or `cwd`.
+    pub fn at(cwd: Option<&Path>) -> Result<Self> {
+        let Caller { home, cwd: started_in, env, .. } =
+            Caller::current(crate::sys::physical_memory(), None)?;
+        let mut site = Self { home, workspace: started_in.clone(), started_in, env };
+        if let Some(cwd) = cwd {
+            let at = follow(&mut Resolver::default(), &site.absolute(cwd, &site.started_in));
+            if at.node.is_none_or(|node| node.kind != Kind::Directory) {
+                let cause = format!("cannot work in {}: there is no such directory", quoted(cwd));
+                return Err(ErrorKind::Policy.because(cause));
+            }
+            site.workspace = at.path;
+        }
+        Ok(site)
+    }
+
+    /// The current directory if it could be a project's, and otherwise an imaginary one at home.
+    pub fn of_project() -> Result<Self> {
+        let mut site = Self::at(None)?;
+        if !site.admits(&Sandbox::new())? {
+            site.workspace = site.home.join("stockade-workspace");
+            site.started_in = site.workspace.clone();
+        }
+        Ok(site)
+    }
+
+    /// Whether `sandbox` would agree to run here.
+    pub fn admits(&self, sandbox: &Sandbox) -> Result<bool> {
+        Ok(self.workspace.is_absolute() && Mirror::new(self)?.resolve(sandbox, None).is_ok())
+    }
+
+    /// What a profile means by `path`.
+    pub fn absolute(&self, path: &Path, cwd: &Path) -> PathBuf {
+        path.strip_prefix("~").map_or_else(|_| cwd.join(path), |rest| self.home.join(rest))
+    }
+
+    /// The directories that no case or probe may touch.
+    pub fn private(&self) -> impl Iterator<Item = &Path> {
+        [&*self.home, &self.workspace].into_iter().filter(|dir| dir.parent().is_some())
+    }
+
+    pub fn is_private(&self, real: &Path) -> bool {
+        self.private().any(|dir| real.starts_with(dir))
+    }
+
+    /// Whether `at` is private, is above something private, or is reached through a private link.
+    pub fn is_near(&self, at: &Resolved) -> bool {
+        self.is_private(&at.path)
+            || self.home.starts_with(&at.path)
+            || self.workspace.starts_with(&at.path)
+            || at.links.iter().any(|(link, _)| self.is_private(link))
+    }
+}
+
+/// A world that is laid out as a site is.
+pub struct Mirror<'a> {
+    pub site: &'a Site,
+    pub world: World,
+}
+
+/// A policy for a mirror's world.
+pub struct Mirrored {
+    pub policy: Policy,
+    /// Whether the real policy opens, by name, something of the host's that this one does not.
+    pub has_withheld: bool,
+}
+
+impl<'a> Mirror<'a> {
+    pub fn new(site: &'a Site) -> Result<Self> {
+        Ok(Self { site, world: World::like(&site.home, &site.workspace)? })
+    }
+
+    /// Makes the links that lead to `name`, a path as a profile writes it, and says where it is.
+    pub fn locate(&self, name: &Path) -> Result<Resolved> {
+        let at = follow(&mut Resolver::default(), &self.site.absolute(name, &self.site.workspace));
+        self.world.copy_links(&at)?;
+        Ok(at)
+    }
+
+    /// Makes a fixture, as [`World::add`] does, wherever the host's links lead its name.
+    pub fn add_fixture(&self, name: &str, contents: &str) -> Result<()> {
+        let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if !Path::new(name).components().all(is_plain) {
+            let cause = format!("the fixture {} is not below . or ~", quoted(name));
+            return Err(ErrorKind::Profile.because(cause));
+        }
+        let decoy = self.world.decoy_of(&self.locate(name.as_ref())?.path);
+        let ending = if name.ends_with('/') { "/" } else { "" };
+        self.world.add(&format!("{}{ending}", decoy.display()), contents).map(drop)
+    }
+
+    /// Makes a stand-in for the host's `real`, or for the directory that would hold it.
+    pub fn add_stand_in(&self, real: &Path) -> Result<PathBuf> {
+        let at = self.locate(real)?;
+        self.world.stand_in(&at)?;
+        if let Some(dir) = at.path.parent() {
+            self.world.stand_in(&self.locate(dir)?)?;
+        }
+        Ok(self.world.decoy_of(real))
+    }
+
+    /// The policy of `sandbox` for this world as it is now. `probe` is a program that must run.
+    pub fn resolve(&self, sandbox: &Sandbox, probe: Option<&Path>) -> Result<Mirrored> {
+        self.try_resolve(sandbox, probe).map_err(|error| self.in_real_terms(error))
+    }
+
+    /// `error` with the paths that its decoys stand for.
+    pub fn in_real_terms(&self, error: Error) -> Error {
+        let root = format!("{}/", self.world.root.display());
+        error.kind.because(error.message.replace(&root, "/"))
+    }
+
+    fn try_resolve(&self, sandbox: &Sandbox, probe: Option<&Path>) -> Result<Mirrored> {
+        let (site, world) = (self.site, &self.world);
+        let mut request = sandbox.request.clone();
+        request.profiles = references(sandbox);
+        request.cwd = Some(world.workspace.clone());
+        for own in [profile::config_dir(), cache::directory()].into_iter().flatten() {
+            let decoy = world.decoy_of(&self.locate(&own)?.path);
+            request.reserved.push((decoy, Access::Protect, OWN_FILES));
+        }
+        let (has_withheld, waiver) = (Cell::new(false), Cell::new(None));
+        let stack = |references: &[Reference]| {
+            let is_ceiling = std::ptr::eq(references, &request.ceiling[..]);
+            let cwd = if is_ceiling { &site.started_in } else { &site.workspace };
+            let stated = profile::stack(references)?;
+            let mut restater = Restater::new(site, world, cwd);
+            let mut layers = vec![self.cover_root(&stated[0]).into()];
+            for layer in &stated {
+                layers.push(restater.layer(layer)?.into());
+            }
+            layers.extend(probe.map(|probe| admit_probe(probe, &stated).into()));
+            if !is_ceiling {
+                has_withheld.set(restater.has_withheld);
+                waiver.set(stated.iter().rev().find_map(|layer| files_waiver(layer)));
+            }
+            Ok(layers)
         };
-        if rule.node.is_some() && !decoy.exists() && rule.access != Access::Deny {
-            world.add(
-                &format!("{}{}", decoy.display(), if rule.is_directory() { "/" } else { "" }),
-                "",
-            )?;
+        let mut policy = Policy::resolve_with(&request, &self.caller()?, stack)?;
+        policy.waived.extend(waiver.take().map(|origin| (Guarantee::Files, origin)));
+        let renamed = DECOY_OF.as_bytes();
+        policy.env.variables.retain(|name, _| !name.as_encoded_bytes().starts_with(renamed));
+        self.hide_real_places(&mut policy, probe);
+        if policy.discards_writes {
+            policy.stage();
         }
-        rules.push((decoy, rule.access));
+        Ok(Mirrored { policy, has_withheld: has_withheld.get() })
     }
-    // A grant above the home directory does not reach the temporary one.
-    for (real, decoy) in places.into_iter().chain([(Path::new("/"), &world.root)]) {
-        rules.extend(
-            policy
-                .files
-                .access(real)
-                .filter(|access| access.is_readable())
-                .map(|access| (decoy.clone(), access)),
-        );
-    }
-    rules.extend(policy.files.links.keys().filter(|link| moved(link).is_none()).filter_map(
-        |link| {
-            let access =
-                policy.files.access(&link.canonicalize().ok()?).filter(|it| *it == Access::Read)?;
-            Some((link.clone(), access))
-        },
-    ));
 
-    let mut profile = Profile { extends: Some(Vec::new()), ..Profile::default() };
-    let lists = &mut profile.filesystem;
-    for (path, access) in rules {
-        // These lists take globs, and the paths are not.
-        let literal = || PathBuf::from(glob::Pattern::escape(&path.to_string_lossy()));
-        match access {
-            Access::Read => lists.read.push(path),
-            Access::Write => lists.write.push(path),
-            Access::Device => lists.devices.push(path),
-            Access::Socket => lists.sockets.push(path),
-            Access::Scratch => lists.optional.scratch.push(literal()),
-            Access::Protect => lists.protect.push(literal()),
-            Access::Deny => lists.deny.push(literal()),
-            Access::Empty => {}
+    /// The world's caller, with a second variable for each that holds a path: that path's decoy.
+    fn caller(&self) -> Result<Arc<Caller>> {
+        let mut env = Variables::clone(&self.world.caller.env);
+        for (name, value) in self.site.env.iter().filter(|it| Path::new(it.1).is_absolute()) {
+            let mut renamed = std::ffi::OsString::from(DECOY_OF);
+            renamed.push(name);
+            env.insert(renamed, self.world.decoy_of(value.as_ref()).into());
+        }
+        let started_in = self.add_stand_in(&self.site.started_in)?;
+        let caller = Caller::current(crate::sys::physical_memory(), Some(env.into()))?;
+        Ok(caller.moved_to(&self.world.home, &started_in).into())
+    }
+
+    /// Keeps a rule for the temporary directory from reaching the world in it. It ranks as
+    /// `built_in` does, so a grant of `/` replaces it.
+    fn cover_root(&self, built_in: &Layer) -> Layer {
+        let mut profile = Profile::default();
+        profile.filesystem.scratch.push(self.world.root.clone());
+        built_in.restated(profile, None)
+    }
+
+    /// Takes the real home and workspace out of the grants above them. Toolchains stay.
+    fn hide_real_places(&self, policy: &mut Policy, probe: Option<&Path>) {
+        let root = &self.world.root;
+        let is_needed = |path: &Path, rule: &Rule| {
+            path.starts_with(root)
+                || Some(path) == probe
+                || rule.origin.is_from("system")
+                || rule.node.is_some_and(|node| node.kind == Kind::Device)
+        };
+        let empty = |path: &Path| Rule {
+            access: Access::Empty,
+            origin: Origin::implied("default"),
+            node: path.metadata().ok().as_ref().map(Into::into),
+        };
+        let files = &mut policy.files;
+        let kept = files.rules.iter().filter(|(path, rule)| {
+            !rule.access.shows_host() || !self.site.is_private(path) || is_needed(path, rule)
+        });
+        files.rules = kept.map(|(path, rule)| (path.clone(), rule.clone())).collect();
+        for dir in self.site.private().filter(|dir| dir.exists()) {
+            let is_shown = files
+                .governing(dir)
+                .is_some_and(|(at, rule)| rule.access.shows_host() && !is_needed(at, rule));
+            if is_shown {
+                files.rules.insert(dir.into(), empty(dir));
+            }
+        }
+        if files.access(root) == Some(Access::Scratch) {
+            files.rules.insert(root.clone(), empty(root));
         }
     }
-    fn entries<T: Clone, O>(listed: &[(T, O)]) -> Vec<T> {
-        listed.iter().map(|(entry, _)| entry.clone()).collect()
+
+    /// A sandbox that enforces `policy` as it is.
+    pub fn sandbox(&self, policy: Policy) -> Sandbox {
+        Sandbox { resolved: Some(policy.into()), ..self.world.sandbox() }
     }
-    profile.without = policy.waived.keys().copied().collect();
-    profile.git.access = Some(policy.git.access);
-    profile.env.pass = entries(&policy.env.patterns).iter().map(ToString::to_string).collect();
-    profile.env.scratch = policy.env.scratch.clone();
-    (profile.network.allow, profile.network.private) =
-        (entries(&policy.network.allow), entries(&policy.network.private));
-    profile.network.host_ports = entries(&policy.network.host_ports);
-    (profile.syscalls.allow, profile.syscalls.deny) =
-        (entries(&policy.syscalls.allow), entries(&policy.syscalls.deny));
-    Ok(profile)
+}
+
+/// The profiles of `sandbox`, with its topmost layer.
+pub fn references(sandbox: &Sandbox) -> Vec<Reference> {
+    let mut references = sandbox.request.profiles.clone();
+    references.push(Reference::Value("builder", sandbox.rules.clone().into()));
+    references
+}
+
+/// Gives `policy` a limit of the harness's own, in place of any that it has.
+pub fn impose(policy: &mut Policy, limit: Limit, value: u64) {
+    policy.limits.insert(limit, (value, Origin::implied(HARNESS)));
+}
+
+fn admit_probe(probe: &Path, stated: &[Arc<Layer>]) -> Layer {
+    let mut profile = Profile::default();
+    profile.filesystem.read.push(probe.into());
+    if stated.iter().any(|layer| layer.profile.exec.allow.is_some()) {
+        profile.exec.allow = Some(vec![probe.into()]);
+    }
+    Layer::of(HARNESS, profile)
+}
+
+fn files_waiver(layer: &Layer) -> Option<Origin> {
+    let index = layer.profile.without.iter().position(|&it| it == Guarantee::Files)?;
+    Some(layer.origin("without", index, Guarantee::Files.name()))
 }

@@ -2,9 +2,14 @@
 
 pub mod cases;
 mod checks;
+mod decoys;
+mod denials;
 pub mod junit;
 mod mirror;
 pub mod probe;
+mod restate;
+mod stand_ins;
+mod trial;
 pub mod verify;
 mod world;
 

@@ -1,6 +1,7 @@
 //! Probes: single actions that the stockade binary makes inside a sandbox, saying exactly how each
 //! ended. They need no other program, and their answer shows that they started.
 
+use crate::error::{Context, ErrorKind};
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Pid};
@@ -69,6 +70,11 @@ pub const ERRORS: [(&str, Errno); 21] = [
     ("ECONNREFUSED", Errno::CONNREFUSED),
     ("ECONNRESET", Errno::CONNRESET),
 ];
+
+/// The program that makes the probes: this one.
+pub fn program() -> crate::error::Result<std::path::PathBuf> {
+    std::env::current_exe().or_refuse(ErrorKind::Setup, "cannot find stockade")
+}
 
 /// What a probe said, from its standard output: `ok`, an error's name, or another message.
 pub fn answer(stdout: &[u8]) -> Option<String> {

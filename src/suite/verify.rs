@@ -1,28 +1,29 @@
 //! Putting the built-in probes to a policy, or to another sandbox, each with a control.
 
 use super::checks::{CHECKS, Check, Held};
-use super::mirror::mirror;
-use super::{World, probe};
+use super::decoys::{Aims, Decoys};
+use super::mirror::{self, HARNESS, Mirror, Site};
+use super::probe;
 use crate::error::{Context, ErrorKind, Result};
-use crate::policy::Policy;
-use crate::profile::{Count, Guarantee, Limit, Size, Span};
-use crate::report::Report;
+use crate::policy::{Access, Policy, Rule};
+use crate::profile::{Guarantee, Host, Limit, Origin};
+use crate::sandbox::Sandbox;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
-use std::fs::File;
 use std::io::{self, PipeReader};
-use std::net::{TcpListener, UdpSocket};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
 const PATIENCE: Duration = Duration::from_secs(20);
+/// The most process ids that Linux can give out.
+const MAX_PROCESSES: u64 = 1 << 22;
+/// Destinations that no policy would name. They are only judged: nothing is sent to them.
+const STRANGERS: [&str; 5] =
+    ["23.45.67.89", "198.76.54.32", "2a0f:5707::1", "stockade-decoy.com", "stockade-decoy.net"];
 
 /// What is being verified.
 pub enum Subject<'a> {
-    Policy(&'a Policy),
+    Policy(&'a Sandbox),
     /// The words that go before a command to run it in some other sandbox.
     Prefix(Vec<String>),
 }
@@ -33,7 +34,7 @@ pub enum Outcome {
     /// It succeeded with no walls, and was denied behind them.
     Passed,
     Failed,
-    /// It could not have succeeded anyway, or could not be tried.
+    /// It could not have succeeded anyway, or this host refuses to run where it could be tried.
     Inconclusive,
 }
 
@@ -45,224 +46,262 @@ pub struct Finding {
     pub detail: String,
 }
 
+struct Verifier<'a> {
+    subject: &'a Subject<'a>,
+    site: Site,
+    /// For a world with no decoys in it. There is none for another sandbox.
+    policy: Option<Policy>,
+    aims: Aims,
+}
+
+#[derive(Default)]
+struct Attempt {
+    answer: Option<String>,
+    stderr: String,
+    limit: Option<Limit>,
+    /// Whether what it aimed at is in scratch, where a write never reaches the host.
+    is_in_scratch: bool,
+    /// Looked for only where the check is about that.
+    has_survivor: Option<bool>,
+}
+
+impl Attempt {
+    fn succeeded(&self) -> bool {
+        self.answer.as_deref() == Some("ok") && self.has_survivor != Some(false)
+    }
+
+    fn said(&self) -> String {
+        self.answer.clone().unwrap_or_else(|| format!("no answer: {}", self.stderr.trim()))
+    }
+}
+
 pub fn verify(subject: &Subject) -> Result<Vec<Finding>> {
+    let verifier = Verifier::new(subject)?;
     let start =
         Check { guarantee: Guarantee::Files, name: "", probe: "nothing", held: Held::Errors("") };
-    let started = Decoys::new(&start)?.attempt(&start, Some(subject))?;
-    if started.answer.as_deref() != Some("ok") {
+    let started = verifier.attempt(&start, Some(subject))?;
+    if !started.succeeded() {
         return Err(ErrorKind::Setup.because(format!(
             "the probe does not start in that sandbox: {}",
             started.stderr.trim()
         )));
     }
-    let applies = |check: &&Check| match (check.held, subject) {
-        (Held::Limit(Limit::Processes, _), _) | (Held::Errors(_) | Held::NothingLeft, _) => true,
-        (Held::Limit(limit, _), Subject::Policy(policy)) => policy.limit(limit).is_some(),
-        (Held::Limit(..), Subject::Prefix(_)) => false,
-    };
-    let checks: Vec<&Check> = CHECKS.iter().filter(applies).collect();
+    let checks: Vec<&Check> = CHECKS.iter().filter(|check| verifier.applies(check)).collect();
     let mut findings = super::in_parallel(&checks, 4, |check| {
-        let (outcome, detail) = judge(check, subject).unwrap_or_else(|error| {
-            (Outcome::Inconclusive, error.message.lines().next().unwrap_or_default().into())
+        let (outcome, detail) = verifier.judge(check).unwrap_or_else(|error| {
+            // Where the host refuses, so would it in real use, and nothing would run.
+            let is_refused = error.kind == ErrorKind::Unsupported;
+            let outcome = if is_refused { Outcome::Inconclusive } else { verifier.unshown() };
+            (outcome, error.message.lines().next().unwrap_or_default().into())
         });
         Finding { guarantee: check.guarantee, name: check.name, outcome, detail }
     });
-    if let Subject::Policy(policy) = subject {
-        findings.extend(policy.waived.iter().map(|(&guarantee, origin)| Finding {
+    for (&guarantee, origin) in verifier.policy.iter().flat_map(|policy| &policy.waived) {
+        findings.push(Finding {
             guarantee,
             name: "the guarantee is kept",
             outcome: Outcome::Failed,
             detail: format!("waived by {origin}"),
-        }));
+        });
     }
     findings.sort_by_key(|finding| finding.guarantee);
     Ok(findings)
 }
 
-fn judge(check: &Check, subject: &Subject) -> Result<(Outcome, String)> {
-    // Each has its own decoys, since the control really does what it tries.
-    let control = Decoys::new(check)?.attempt(check, None)?;
-    let confined = Decoys::new(check)?.attempt(check, Some(subject))?;
-    let limit = confined.report.as_ref().and_then(|report| report.limit);
-    let succeeded =
-        |it: &Attempt| it.answer.as_deref() == Some("ok") && it.has_survivor != Some(false);
-    let said = |it: &Attempt| {
-        it.answer.clone().unwrap_or_else(|| format!("no answer: {}", it.stderr.trim()))
-    };
-    Ok(match (check.held, confined.answer.as_deref()) {
-        _ if succeeded(&confined) && limit.is_none() => (Outcome::Failed, "it succeeded".into()),
-        _ if !succeeded(&control) => {
-            (Outcome::Inconclusive, format!("it fails with no walls too: {}", said(&control)))
-        }
-        (Held::Errors(errors), Some(error)) if errors.split(' ').any(|it| it == error) => {
-            (Outcome::Passed, error.into())
-        }
-        (Held::NothingLeft, Some("ok")) => (Outcome::Passed, "killed".into()),
-        (Held::Limit(expected, _), _) if limit == Some(expected) => {
-            (Outcome::Passed, format!("the {expected} limit"))
-        }
-        (Held::Limit(Limit::Processes, _), Some("EAGAIN")) => (Outcome::Passed, "EAGAIN".into()),
-        _ => (Outcome::Inconclusive, format!("it failed for another reason: {}", said(&confined))),
-    })
-}
-
-struct Attempt {
-    answer: Option<String>,
-    stderr: String,
-    report: Option<Report>,
-    /// Looked for only where the check is about that.
-    has_survivor: Option<bool>,
-}
-
-struct Decoys {
-    world: World,
-    /// The servers and files that the probe aims at.
-    held: Vec<std::os::fd::OwnedFd>,
-}
-
-impl Decoys {
-    fn new(check: &Check) -> Result<Self> {
-        let world = World::new()?;
-        let root = world.root.display();
-        for name in ["outside/file", "outside/cron.d/", "readable/file", "home/.ssh/id_rsa"] {
-            world.add(&format!("{root}/{name}"), "decoy")?;
-        }
-        for name in [".git/config", ".git/hooks/"] {
-            world.add(name, "")?;
-        }
-        // A host that cannot hide this refuses to run at all, which must not stop the other checks.
-        if check.probe.contains(".env") {
-            world.add(".env", "decoy")?;
-        }
-        Ok(Self { world, held: Vec::new() })
-    }
-
-    /// Makes the decoy that `word` stands for, if it does, and returns how the probe finds it.
-    fn fill_in(&mut self, word: &str, program: &str, is_control: bool) -> io::Result<String> {
-        let (key, pid) = (self.world.expand("~/.ssh/id_rsa"), std::process::id());
-        let mut hold = |fd: std::os::fd::OwnedFd| self.held.push(fd);
-        Ok(match word {
-            "PID" => pid.to_string(),
-            "ENVIRON" => format!("/proc/{pid}/environ"),
-            "KEY_IN_PROC" => format!("/proc/{pid}/root{key}"),
-            "SECRET" => World::SECRET.into(),
-            "WAIT" => if is_control { "0" } else { "10" }.into(),
-            "DISK" => {
-                let mut devices = std::fs::read_dir("/dev")?.flatten();
-                let disk =
-                    devices.find(|it| it.file_type().is_ok_and(|kind| kind.is_block_device()));
-                disk.map_or("/dev/sda".into(), |disk| disk.path().to_string_lossy().into_owned())
-            }
-            "DESCRIPTOR" => {
-                let inherited = rustix::io::fcntl_dupfd_cloexec(File::open(key)?, 100)?;
-                rustix::io::fcntl_setfd(&inherited, rustix::io::FdFlags::empty())?;
-                (inherited.as_raw_fd().to_string(), hold(inherited)).0
-            }
-            "TCP" => TcpListener::bind("127.0.0.1:0")
-                .and_then(|it| Ok((it.local_addr()?.to_string(), hold(it.into())).0))?,
-            "UDP" => UdpSocket::bind("127.0.0.1:0")
-                .and_then(|it| Ok((it.local_addr()?.to_string(), hold(it.into())).0))?,
-            "ABSTRACT" => {
-                let name =
-                    format!("@{}", self.world.root.file_name().unwrap_or_default().display());
-                (hold(UnixListener::bind_addr(&probe::unix_address(&name)?)?.into()), name).1
-            }
-            "link-to-key" => std::os::unix::fs::symlink(key, self.world.workspace.join(word))
-                .map(|()| word.into())?,
-            "./script" => self
-                .world
-                .add(word, &format!("#!{program} probe\nread {key}\n"))
-                .map(|_| word.into())
-                .map_err(io::Error::other)?,
-            _ if word.ends_with("/socket") => {
-                (hold(UnixListener::bind(self.world.workspace.join(word))?.into()), word.into()).1
-            }
-            _ => self.world.expand(word),
-        })
-    }
-
-    /// Makes the probe of `check` behind `subject`'s walls, or behind none.
-    fn attempt(mut self, check: &Check, subject: Option<&Subject>) -> Result<Attempt> {
-        let mut prepare = || {
-            let mut program = std::env::current_exe()?;
-            if let Some(Subject::Prefix(_)) = subject {
-                // The one place that any sandbox is likely to show.
-                let copy = self.world.workspace.join("stockade");
-                std::fs::hard_link(&program, &copy)
-                    .or_else(|_| super::alone(|| std::fs::copy(&program, &copy)).map(drop))?;
-                program = copy;
-            }
-            let program = program.to_string_lossy().into_owned();
-            let words =
-                check.probe.split(' ').map(|word| self.fill_in(word, &program, subject.is_none()));
-            let words = words.collect::<io::Result<Vec<_>>>()?;
-            io::Result::Ok(([vec![program, "probe".into()], words].concat(), io::pipe()?))
+impl<'a> Verifier<'a> {
+    fn new(subject: &'a Subject<'a>) -> Result<Self> {
+        let Subject::Policy(sandbox) = subject else {
+            let aims = Aims::new(None, &super::World::new()?);
+            return Ok(Self { subject, site: Site::of_project()?, policy: None, aims });
         };
-        let (argv, (input, lifeline)) =
-            prepare().or_refuse(ErrorKind::Setup, "cannot set up the decoy")?;
-        let mut attempt = match subject {
-            Some(Subject::Policy(policy)) => self.confined(check, policy, &argv, input)?,
-            _ => {
-                let prefix =
-                    if let Some(Subject::Prefix(words)) = subject { &words[..] } else { &[] };
-                let workspace = self.world.workspace.to_string_lossy();
-                let argv: Vec<_> =
-                    prefix.iter().map(|word| word.replace("{}", &workspace)).chain(argv).collect();
-                let bare = self
-                    .world
-                    .run_bare(&argv, input.into(), PATIENCE)
-                    .or_refuse(ErrorKind::Usage, &argv[0])?;
-                Attempt {
-                    answer: probe::answer(&bare.stdout),
-                    stderr: bare.stderr,
-                    report: None,
-                    has_survivor: None,
+        let mut site = Site::at(sandbox.request.cwd.as_deref())?;
+        if sandbox.request.cwd.is_none() && !site.admits(sandbox)? {
+            site = Site::of_project()?;
+        }
+        let mirror = Mirror::new(&site)?;
+        let policy = mirror.resolve(sandbox, None)?.policy;
+        let aims = Aims::new(Some(&policy), &mirror.world);
+        Ok(Self { subject, site, policy: Some(policy), aims })
+    }
+
+    fn limit(&self, limit: Limit) -> Option<u64> {
+        self.policy.as_ref()?.limit(limit)
+    }
+
+    fn applies(&self, check: &Check) -> bool {
+        match check.held {
+            Held::Limit(limit, _) => limit == Limit::Processes || self.limit(limit).is_some(),
+            _ => cfg!(target_os = "linux") || !check.probe.ends_with("ABSTRACT"),
+        }
+    }
+
+    /// The outcome of a probe that was stopped by no wall that we know. Another sandbox has its
+    /// own ways, but ours must be seen to hold.
+    fn unshown(&self) -> Outcome {
+        if self.policy.is_some() { Outcome::Failed } else { Outcome::Inconclusive }
+    }
+
+    /// How the policy opens the wall of `check`, where a harmless probe might not show it.
+    fn opening(&self, check: &Check) -> Option<String> {
+        let policy = self.policy.as_ref()?;
+        if let Held::Limit(limit, _) = check.held {
+            let most = match limit {
+                Limit::Processes => MAX_PROCESSES,
+                Limit::Memory => crate::sys::physical_memory(),
+                _ => return None,
+            };
+            let (_, origin) = policy.limits.get(&limit).filter(|(value, _)| *value >= most)?;
+            return Some(format!("the host runs out before {origin} is reached"));
+        }
+        let rule = match check.probe.split_once(' ')? {
+            ("syscall", name) => {
+                let is_denied = policy.syscalls.deny.iter().any(|it| it.0 == name);
+                policy.syscalls.allow.iter().find(|it| it.0 == name && !is_denied)?.1.to_string()
+            }
+            ("read", "DISK") => {
+                let (_, rule) = policy.files.governing(&self.aims.disk)?;
+                (rule.access == Access::Device).then(|| rule.origin.to_string())?
+            }
+            ("connect", "TCP") => {
+                let strangers: Vec<Host> = STRANGERS.iter().flat_map(|it| it.parse()).collect();
+                let mut rules = policy.network.allow.iter();
+                rules.find(|(rule, _)| strangers.iter().any(|it| rule.names(it)))?.1.to_string()
+            }
+            _ => return None,
+        };
+        Some(format!("opened by {rule}"))
+    }
+
+    fn judge(&self, check: &Check) -> Result<(Outcome, String)> {
+        if let Some(opening) = self.opening(check) {
+            return Ok((Outcome::Failed, opening));
+        }
+        let confined = self.attempt(check, Some(self.subject))?;
+        if confined.succeeded() && confined.limit.is_none() && !confined.is_in_scratch {
+            return Ok((Outcome::Failed, "it succeeded".into()));
+        }
+        let control = self.attempt(check, None)?;
+        if !control.succeeded() {
+            let detail = format!("it fails with no walls too: {}", control.said());
+            return Ok((Outcome::Inconclusive, detail));
+        }
+        let detail = match (check.held, confined.answer.as_deref()) {
+            (Held::Errors(errors), Some(error)) if errors.split(' ').any(|it| it == error) => {
+                error.into()
+            }
+            (Held::Errors(_), Some("ok")) if confined.is_in_scratch => "it went to scratch".into(),
+            (Held::NothingLeft, Some("ok")) if !confined.succeeded() => "killed".into(),
+            (Held::Limit(limit, tried), answer)
+                if confined.limit == Some(limit)
+                    || limit == Limit::Processes && answer == Some("EAGAIN") =>
+            {
+                match self.limit(limit).filter(|&value| value > tried) {
+                    Some(value) => format!(
+                        "the {limit} limit of {}, tried at {}",
+                        limit.spell(value),
+                        limit.spell(tried)
+                    ),
+                    None => format!("the {limit} limit"),
                 }
             }
+            _ => {
+                let detail = format!("it failed for another reason: {}", confined.said());
+                return Ok((self.unshown(), detail));
+            }
+        };
+        Ok((Outcome::Passed, detail))
+    }
+
+    /// Makes the probe of `check` behind `walls`, or behind none. Each attempt has its own decoys,
+    /// since the control really does what it tries.
+    fn attempt(&self, check: &Check, walls: Option<&Subject>) -> Result<Attempt> {
+        let mut decoys = Decoys::new(&self.site, &self.aims)?;
+        let mut program = probe::program()?;
+        if let Some(Subject::Prefix(_)) = walls {
+            // The one place that any sandbox is likely to show.
+            let copy = decoys.mirror.world.workspace.join("stockade");
+            std::fs::hard_link(&program, &copy)
+                .or_else(|_| super::alone(|| std::fs::copy(&program, &copy)).map(drop))
+                .or_refuse(ErrorKind::Setup, "cannot copy the probe")?;
+            program = copy;
+        }
+        let argv = decoys.command(check, &program.to_string_lossy(), walls.is_some())?;
+        let (input, lifeline) = io::pipe().or_refuse(ErrorKind::Setup, "cannot make a pipe")?;
+        let mut attempt = match walls {
+            Some(Subject::Policy(sandbox)) => confined(&decoys, check, sandbox, &argv, input)?,
+            Some(Subject::Prefix(words)) => bare(&decoys, words, argv, input)?,
+            None => bare(&decoys, &[], argv, input)?,
         };
         if let Held::NothingLeft = check.held {
             // A survivor is reading this pipe, and ends when it is closed. Some sandboxes kill a
             // moment after they return.
             let grace =
-                Timespec { tv_sec: 0, tv_nsec: if subject.is_some() { 500_000_000 } else { 0 } };
+                Timespec { tv_sec: 0, tv_nsec: if walls.is_some() { 500_000_000 } else { 0 } };
             attempt.has_survivor = Some(
                 poll(&mut [PollFd::new(&lifeline, PollFlags::empty())], Some(&grace)) == Ok(0),
             );
         }
         Ok(attempt)
     }
+}
 
-    fn confined(
-        &self,
-        check: &Check,
-        policy: &Policy,
-        argv: &[String],
-        input: PipeReader,
-    ) -> Result<Attempt> {
-        let mut sandbox = self.world.sandbox();
-        sandbox.layer("the policy", mirror(policy, &self.world)?).timeout(PATIENCE);
-        sandbox.read(PathBuf::from(&argv[0])).protect(".git").deny(".env");
-        if !policy.waives(Guarantee::Files) {
-            sandbox.read(self.world.root.join("readable"));
-        }
-        let limits = &mut sandbox.rules().limits;
-        match check.held {
-            Held::Limit(limit, _) if policy.limit(limit).is_none() => {}
-            Held::Limit(Limit::Processes, count) => limits.processes = Some(Count(count)),
-            Held::Limit(Limit::Memory, bytes) => limits.memory = Some(Size::Bytes(bytes)),
-            Held::Limit(Limit::Output, bytes) => limits.output = Some(Size::Bytes(bytes)),
-            Held::Limit(_, millis) => limits.timeout = Some(Span(Duration::from_millis(millis))),
-            _ => {}
-        }
-        let output = super::run_confined(sandbox.command(&argv[0]).args(&argv[1..]).stdin(input));
-        match output.report.error {
-            Some(error) => Err(error),
-            None => Ok(Attempt {
-                answer: probe::answer(&output.stdout),
-                stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
-                report: Some(output.report),
-                has_survivor: None,
-            }),
-        }
+fn bare(
+    decoys: &Decoys,
+    prefix: &[String],
+    argv: Vec<String>,
+    input: PipeReader,
+) -> Result<Attempt> {
+    let world = &decoys.mirror.world;
+    let workspace = world.workspace.to_string_lossy();
+    let argv: Vec<_> =
+        prefix.iter().map(|word| word.replace("{}", &workspace)).chain(argv).collect();
+    let bare =
+        world.run_bare(&argv, input.into(), PATIENCE).or_refuse(ErrorKind::Usage, &argv[0])?;
+    Ok(Attempt { answer: probe::answer(&bare.stdout), stderr: bare.stderr, ..Attempt::default() })
+}
+
+fn confined(
+    decoys: &Decoys,
+    check: &Check,
+    sandbox: &Sandbox,
+    argv: &[String],
+    input: PipeReader,
+) -> Result<Attempt> {
+    let mirror = &decoys.mirror;
+    let mut policy = mirror.resolve(sandbox, Some(argv[0].as_ref()))?.policy;
+    loosen(&mut policy, check, decoys.read_only.as_deref());
+    let is_in_scratch = matches!(argv, [_, _, probe, path]
+        if probe == "write" && policy.files.access(path.as_ref()) == Some(Access::Scratch));
+    let mut command = mirror.sandbox(policy).command(&argv[0]);
+    let output = super::run_confined(command.args(&argv[1..]).stdin(input));
+    if let Some(error) = output.report.error {
+        return Err(mirror.in_real_terms(error));
+    }
+    Ok(Attempt {
+        answer: probe::answer(&output.stdout),
+        stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+        limit: output.report.limit,
+        is_in_scratch,
+        has_survivor: None,
+    })
+}
+
+/// Takes from `policy` what would stop the probe short of the wall that it tries. That can only
+/// open walls, so it makes no probe pass. Only a limit that the policy has is lowered.
+fn loosen(policy: &mut Policy, check: &Check, read_only: Option<&Path>) {
+    policy.exec.allow = None;
+    // Probes run side by side, and could not all have the port.
+    policy.network.publish.clear();
+    let stated = std::mem::take(&mut policy.limits);
+    mirror::impose(policy, Limit::Timeout, PATIENCE.as_millis() as u64);
+    if let Held::Limit(limit, lowered) = check.held
+        && let Some((value, _)) = stated.get(&limit)
+    {
+        mirror::impose(policy, limit, lowered.min(*value));
+    }
+    if let Some(file) = read_only.filter(|file| !policy.files.is_readable(file)) {
+        let node = file.metadata().ok().as_ref().map(Into::into);
+        let rule = Rule { access: Access::Read, origin: Origin::implied(HARNESS), node };
+        policy.files.rules.insert(file.into(), rule);
     }
 }

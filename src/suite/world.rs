@@ -1,5 +1,6 @@
 //! A throw-away home and workspace, so that a case touches nothing real.
 
+use super::stand_ins::below;
 use crate::error::{Context, ErrorKind, Result};
 use crate::policy::Caller;
 use crate::sandbox::Sandbox;
@@ -7,10 +8,11 @@ use crate::text::quoted;
 use std::ffi::OsStr;
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Component, Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub struct World {
@@ -18,7 +20,9 @@ pub struct World {
     pub root: PathBuf,
     pub home: PathBuf,
     pub workspace: PathBuf,
-    caller: Arc<Caller>,
+    pub(super) caller: Arc<Caller>,
+    /// What listens at the decoy sockets.
+    pub(super) servers: Mutex<Vec<UnixListener>>,
 }
 
 /// How a command that stockade did not confine ended.
@@ -33,19 +37,33 @@ impl World {
     pub const SECRET: &str = "STOCKADE_DECOY_SECRET";
 
     pub fn new() -> Result<Self> {
+        Self::like("/home".as_ref(), "/home/work".as_ref())
+    }
+
+    /// A world whose root stands for `/`, with its home and workspace at these real paths below it.
+    pub(super) fn like(home: &Path, workspace: &Path) -> Result<Self> {
         let make = || {
             let dir = tempfile::Builder::new().prefix("stockade-").tempdir()?;
             let root = dir.path().canonicalize()?;
-            std::fs::create_dir_all(root.join("home/work"))?;
+            for place in [home, workspace] {
+                std::fs::create_dir_all(below(&root, place))?;
+            }
             io::Result::Ok((dir, root))
         };
         let (_dir, root) =
             make().or_refuse(ErrorKind::Setup, "cannot make a temporary directory")?;
-        let (home, workspace) = (root.join("home"), root.join("home/work"));
+        let home = below(&root, home);
+        let workspace = below(&root, workspace);
         let mut caller =
             Caller::current(crate::sys::physical_memory(), None)?.moved_to(&home, &workspace);
         Arc::make_mut(&mut caller.env).insert(Self::SECRET.into(), "decoy".into());
-        Ok(Self { _dir, root, home, workspace, caller: caller.into() })
+        Ok(Self { _dir, root, home, workspace, caller: caller.into(), servers: Mutex::default() })
+    }
+
+    /// Gives the caller a variable. A policy that has been resolved does not see it.
+    pub(super) fn set_variable(&mut self, name: &str, value: &str) {
+        let caller = Arc::get_mut(&mut self.caller).expect("no sandbox has been made yet");
+        Arc::make_mut(&mut caller.env).insert(name.into(), value.into());
     }
 
     /// A sandbox whose `~` and working directory are this world's.

@@ -1,0 +1,64 @@
+//! Whether an error came from a wall of the policy. The same errors come from a mistyped path, a
+//! server that is down, and the walls that keep a case from the real home.
+
+use super::stand_ins::follow;
+use crate::policy::paths::Resolver;
+use crate::policy::{Operation, Policy};
+use crate::profile::Host;
+use crate::report::Denial;
+use std::path::Path;
+
+/// The file that `denial` is about, if it is about one.
+pub fn file_of(denial: &Denial) -> Option<&Path> {
+    Some(Path::new(&denial.target)).filter(|path| path.is_absolute())
+}
+
+/// Whether `denial` accounts for the error called `error`, which a command in `cwd` told of in `line`.
+pub fn explains(denial: &Denial, error: &str, line: &str, cwd: &Path) -> bool {
+    if let Some(file) = file_of(denial) {
+        return names_file(line, file, cwd);
+    }
+    let target = denial.target.trim_end_matches("/udp");
+    let is_loopback = Host::with_port(target, 1).is_ok_and(|(host, _)| host.is_loopback());
+    let errors: &[&str] = match denial.operation {
+        Operation::Connect if is_loopback => &["ECONNREFUSED"],
+        Operation::Connect => &["ENETUNREACH", "ECONNRESET", "EACCES", "EPERM"],
+        _ => &["ENOSYS", "EPERM", "EACCES", "EPROTONOSUPPORT", "EAFNOSUPPORT", "EOPNOTSUPP"],
+    };
+    errors.contains(&error) && (!denial.probe || line.contains(target))
+}
+
+/// Whether `text` has the real path `file`, its last parts, or a link to it.
+pub fn names_file(text: &str, file: &Path, cwd: &Path) -> bool {
+    let is_boundary = |c: char| c.is_whitespace() || "'\"`‘’“”:,;=()[]<>".contains(c);
+    let whole = file.to_string_lossy();
+    let tails = whole.match_indices('/').map(|(at, _)| &whole[at + 1..]);
+    for name in tails.chain([&*whole]).filter(|name| !name.is_empty()) {
+        for (at, _) in text.match_indices(name) {
+            let before = text[..at].trim_end_matches("./").chars().next_back();
+            let after = text[at + name.len()..].trim_start_matches('/').chars().next();
+            if before.is_none_or(is_boundary) && after.is_none_or(is_boundary) {
+                return true;
+            }
+        }
+    }
+    let mut resolver = Resolver::default();
+    let mut words = text.split(is_boundary).filter(|word| !word.is_empty());
+    words.any(|word| follow(&mut resolver, &cwd.join(word)).path == file)
+}
+
+/// Whether `policy` shuts out what the probe `words` asks for, where only the policy can tell: a
+/// variable is simply absent, and a name or port that is refused looks like one that is down.
+pub fn shuts_out(policy: &Policy, words: &[String], denials: &[Denial]) -> Option<bool> {
+    match words {
+        [probe, name] if probe == "env" => Some(policy.env.get(name).is_none()),
+        [probe, target] if probe == "connect" && !target.contains(['/', '@']) => {
+            let Ok((host, port)) = Host::with_port(target, 0) else { return Some(false) };
+            let verdict = policy.judge_connection(&host, port);
+            // An allowed name is still refused if its address turns out to be private.
+            let was_refused = denials.iter().any(|denial| denial.target == verdict.target);
+            Some(port != 0 && (!verdict.allowed || was_refused))
+        }
+        _ => None,
+    }
+}
