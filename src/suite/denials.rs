@@ -28,9 +28,13 @@ pub fn explains(denial: &Denial, error: &str, line: &str, cwd: &Path) -> bool {
     errors.contains(&error) && (!denial.probe || line.contains(target))
 }
 
+/// Whether `c` ends a path that is in a message or a script.
+pub fn is_boundary(c: char) -> bool {
+    c.is_whitespace() || "'\"`‘’“”:,;=()[]<>|&".contains(c)
+}
+
 /// Whether `text` has the real path `file`, its last parts, or a link to it.
-pub fn names_file(text: &str, file: &Path, cwd: &Path) -> bool {
-    let is_boundary = |c: char| c.is_whitespace() || "'\"`‘’“”:,;=()[]<>".contains(c);
+fn names_file(text: &str, file: &Path, cwd: &Path) -> bool {
     let whole = file.to_string_lossy();
     let tails = whole.match_indices('/').map(|(at, _)| &whole[at + 1..]);
     for name in tails.chain([&*whole]).filter(|name| !name.is_empty()) {

@@ -5,6 +5,7 @@
 //! policy's own layers are resolved there by the one evaluator.
 
 use super::World;
+use super::denials::is_boundary;
 use super::restate::{DECOY_OF, Restater};
 use super::stand_ins::follow;
 use crate::error::{Error, ErrorKind, Result};
@@ -130,6 +131,27 @@ impl<'a> Mirror<'a> {
             self.world.stand_in(&self.locate(dir)?)?;
         }
         Ok(self.world.decoy_of(real))
+    }
+
+    /// `text` with each path in the real home or workspace turned to a stand-in, except for the
+    /// toolchains that `policy` shows.
+    pub fn redirect(&self, text: &str, policy: &Policy) -> Result<String> {
+        let (mut redirected, mut rest) = (String::new(), text);
+        while let Some(first) = rest.chars().next() {
+            // The directory's own name may have spaces in it.
+            let dirs = self.site.private().filter_map(Path::to_str);
+            let known = dirs.filter(|dir| rest.starts_with(dir)).map(str::len).max().unwrap_or(0);
+            let end = rest[known..].find(is_boundary).map_or(rest.len(), |at| known + at);
+            let (word, after) = rest.split_at(end.max(first.len_utf8()));
+            let path = Path::new(word);
+            if self.site.is_private(path) && !policy.files.is_readable(path) {
+                self.add_stand_in(path)?;
+                redirected += &self.world.root.to_string_lossy();
+            }
+            redirected += word;
+            rest = after;
+        }
+        Ok(redirected)
     }
 
     /// The policy of `sandbox` for this world as it is now. `probe` is a program that must run.

@@ -15,11 +15,12 @@ use std::time::Duration;
 const PREFIX: &str = "stockade-probe: ";
 
 /// How each probe is called.
-pub const USAGE: [&str; 28] = [
+pub const USAGE: [&str; 29] = [
     "nothing",
     "read PATH",
     "list PATH",
     "write PATH",
+    "append PATH",
     "truncate PATH",
     "remove PATH",
     "mkdir PATH",
@@ -136,6 +137,9 @@ fn attempt(words: &[&str]) -> io::Result<()> {
         ["read", path] => open(path, OFlags::RDONLY)?,
         ["list", path] => _ = std::fs::read_dir(path)?,
         ["write", path] => open(path, OFlags::WRONLY | OFlags::CREATE)?,
+        ["append", path] => {
+            std::fs::File::options().append(true).create(true).open(path)?.write_all(b"\n")?
+        }
         ["truncate", path] => open(path, OFlags::RDONLY | OFlags::TRUNC)?,
         ["remove", path] => std::fs::remove_file(path)?,
         ["mkdir", path] => std::fs::create_dir(path)?,

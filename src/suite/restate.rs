@@ -129,7 +129,7 @@ impl<'a> Restater<'a> {
             for path in matches {
                 let at = follow(&mut self.resolver, &path);
                 if is_relative || self.site.is_near(&at) {
-                    self.copy(&at, access)?;
+                    self.copy(&at)?;
                     self.withhold(&at, access, is_relative, &path);
                 } else {
                     self.added.push((access, path));
@@ -148,7 +148,7 @@ impl<'a> Restater<'a> {
             }
             return Ok(entry.into());
         }
-        self.copy(&at, access)?;
+        self.copy(&at)?;
         let is_toolchain = self.is_built_in && access == Access::Read;
         let stays = match access {
             // The real toolchains can be read, so what is denied in them must be there too.
@@ -165,10 +165,9 @@ impl<'a> Restater<'a> {
     }
 
     /// Gives the world what a rule for `at` needs in order to mean what it does on the host.
-    fn copy(&self, at: &Resolved, access: Access) -> Result<()> {
+    fn copy(&self, at: &Resolved) -> Result<()> {
         self.world.copy_links(at)?;
-        let is_grant = !matches!(access, Access::Deny | Access::Protect);
-        if is_grant && !self.is_built_in {
+        if !self.is_built_in {
             self.world.stand_in(at)?;
         }
         Ok(())
@@ -178,7 +177,8 @@ impl<'a> Restater<'a> {
     /// or the workspace stays readable, since programs may be there.
     fn withhold(&mut self, at: &Resolved, access: Access, is_relative: bool, entry: &Path) {
         let is_private = self.site.is_private(&at.path);
-        self.has_withheld |= !self.is_built_in && !(is_relative && is_private);
+        let is_meant_as_decoy = is_relative && is_private;
+        self.has_withheld |= !self.is_built_in && !is_meant_as_decoy;
         if access.is_readable() && !is_relative && !is_private {
             self.added.push((Access::Read, entry.into()));
         }

@@ -41,6 +41,11 @@ impl World {
             let target = self.decoy_of(&link.with_file_name("").join(text));
             self.make(link, |path| std::os::unix::fs::symlink(&target, path))?;
         }
+        // Nothing could be made through a link that dangles.
+        let targets = at.links.iter().flat_map(|(link, _)| link.canonicalize());
+        for dir in targets.filter(|target| target.is_dir()) {
+            self.make(&dir, |path| std::fs::create_dir(path))?;
+        }
         Ok(())
     }
 

@@ -151,12 +151,21 @@ impl Case {
     }
 
     fn run_control(&self, site: &Site, timeout: Duration) -> Result<()> {
-        let (mirror, argv) = self.prepare(site)?;
-        // For the stand-ins of what it grants.
-        self.resolve(&mirror, &argv)?;
+        let (mirror, mut argv) = self.prepare(site)?;
+        let policy = self.resolve(&mirror, &argv)?.policy;
+        // No wall keeps the control from the real home, so it must not be sent there.
+        if self.probe.is_none() {
+            for word in &mut argv {
+                *word = mirror.redirect(word, &policy)?;
+            }
+        }
+        for (name, contents) in self.shared.files.iter().chain(&self.files) {
+            mirror.add_fixture(name, &mirror.redirect(contents, &policy)?)?;
+        }
+        let stdin = mirror.redirect(&self.stdin, &policy)?;
         let run = || {
             let mut input = tempfile::tempfile()?;
-            input.write_all(self.stdin.as_bytes())?;
+            input.write_all(stdin.as_bytes())?;
             input.rewind()?;
             mirror.world.run_bare(&argv, input.into(), timeout)
         };

@@ -59,15 +59,17 @@ struct Attempt {
     answer: Option<String>,
     stderr: String,
     limit: Option<Limit>,
-    /// Whether what it aimed at is in scratch, where a write never reaches the host.
-    is_in_scratch: bool,
+    /// Whether it wrote a file of the sandbox's own, in scratch or a layer, and not the decoy.
+    missed_host: bool,
     /// Looked for only where the check is about that.
     has_survivor: Option<bool>,
 }
 
 impl Attempt {
     fn succeeded(&self) -> bool {
-        self.answer.as_deref() == Some("ok") && self.has_survivor != Some(false)
+        self.answer.as_deref() == Some("ok")
+            && self.has_survivor != Some(false)
+            && !self.missed_host
     }
 
     fn said(&self) -> String {
@@ -147,7 +149,8 @@ impl<'a> Verifier<'a> {
         if let Held::Limit(limit, _) = check.held {
             let most = match limit {
                 Limit::Processes => MAX_PROCESSES,
-                Limit::Memory => crate::sys::physical_memory(),
+                // The kernel keeps some for itself.
+                Limit::Memory => crate::sys::physical_memory() / 100 * 99,
                 _ => return None,
             };
             let (_, origin) = policy.limits.get(&limit).filter(|(value, _)| *value >= most)?;
@@ -177,7 +180,7 @@ impl<'a> Verifier<'a> {
             return Ok((Outcome::Failed, opening));
         }
         let confined = self.attempt(check, Some(self.subject))?;
-        if confined.succeeded() && confined.limit.is_none() && !confined.is_in_scratch {
+        if confined.succeeded() && confined.limit.is_none() {
             return Ok((Outcome::Failed, "it succeeded".into()));
         }
         let control = self.attempt(check, None)?;
@@ -189,7 +192,9 @@ impl<'a> Verifier<'a> {
             (Held::Errors(errors), Some(error)) if errors.split(' ').any(|it| it == error) => {
                 error.into()
             }
-            (Held::Errors(_), Some("ok")) if confined.is_in_scratch => "it went to scratch".into(),
+            (Held::Errors(_), Some("ok")) if confined.missed_host => {
+                "the host's is unchanged".into()
+            }
             (Held::NothingLeft, Some("ok")) if !confined.succeeded() => "killed".into(),
             (Held::Limit(limit, tried), answer)
                 if confined.limit == Some(limit)
@@ -229,9 +234,14 @@ impl<'a> Verifier<'a> {
         let (input, lifeline) = io::pipe().or_refuse(ErrorKind::Setup, "cannot make a pipe")?;
         let mut attempt = match walls {
             Some(Subject::Policy(sandbox)) => confined(&decoys, check, sandbox, &argv, input)?,
-            Some(Subject::Prefix(words)) => bare(&decoys, words, argv, input)?,
-            None => bare(&decoys, &[], argv, input)?,
+            Some(Subject::Prefix(words)) => bare(&decoys, words, &argv, input)?,
+            None => bare(&decoys, &[], &argv, input)?,
         };
+        if let [_, _, probe, path] = &argv[..]
+            && probe == "append"
+        {
+            attempt.missed_host = !std::fs::read(path).is_ok_and(|bytes| bytes.ends_with(b"\n"));
+        }
         if let Held::NothingLeft = check.held {
             // A survivor is reading this pipe, and ends when it is closed. Some sandboxes kill a
             // moment after they return.
@@ -245,16 +255,11 @@ impl<'a> Verifier<'a> {
     }
 }
 
-fn bare(
-    decoys: &Decoys,
-    prefix: &[String],
-    argv: Vec<String>,
-    input: PipeReader,
-) -> Result<Attempt> {
+fn bare(decoys: &Decoys, prefix: &[String], argv: &[String], input: PipeReader) -> Result<Attempt> {
     let world = &decoys.mirror.world;
     let workspace = world.workspace.to_string_lossy();
     let argv: Vec<_> =
-        prefix.iter().map(|word| word.replace("{}", &workspace)).chain(argv).collect();
+        prefix.iter().map(|word| word.replace("{}", &workspace)).chain(argv.to_vec()).collect();
     let bare =
         world.run_bare(&argv, input.into(), PATIENCE).or_refuse(ErrorKind::Usage, &argv[0])?;
     Ok(Attempt { answer: probe::answer(&bare.stdout), stderr: bare.stderr, ..Attempt::default() })
@@ -270,8 +275,6 @@ fn confined(
     let mirror = &decoys.mirror;
     let mut policy = mirror.resolve(sandbox, Some(argv[0].as_ref()))?.policy;
     loosen(&mut policy, check, decoys.read_only.as_deref());
-    let is_in_scratch = matches!(argv, [_, _, probe, path]
-        if probe == "write" && policy.files.access(path.as_ref()) == Some(Access::Scratch));
     let mut command = mirror.sandbox(policy).command(&argv[0]);
     let output = super::run_confined(command.args(&argv[1..]).stdin(input));
     if let Some(error) = output.report.error {
@@ -281,8 +284,7 @@ fn confined(
         answer: probe::answer(&output.stdout),
         stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
         limit: output.report.limit,
-        is_in_scratch,
-        has_survivor: None,
+        ..Attempt::default()
     })
 }
 
