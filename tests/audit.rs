@@ -130,8 +130,9 @@ fn a_run_cannot_change_its_log_without_namespaces() {
     let world = World::on(Host::Docker);
     world.sh(&[AUDIT], "echo forged >> ../log").failed_with("Permission denied");
     world.sh(&["--write=../log"], "echo forged >> ../log").ok();
-    let ran = world.sh(&["--audit=log"], "echo forged >> log");
-    assert!(ran.code != Some(0) && !world.read("log").lines().any(|it| it == "forged"), "{ran:#?}");
+    world.sh(&["--audit=log"], "echo forged >> log").failed_with("Permission denied");
+    assert_eq!(world.read("log").lines().count(), 2);
+    world.sh(&[], "echo forged >> log").ok();
 }
 
 #[test]
@@ -184,4 +185,22 @@ fn output_is_scrubbed_across_reads() {
     assert!(child.wait().unwrap().success());
     assert_eq!(world.sh(&["--scrub", &set], "printf $KEY >&2").stderr, "[redacted]");
     assert_eq!(world.sh(&[&set], "printf $KEY").ok(), SECRET);
+}
+
+#[test]
+fn the_value_of_a_harmless_variable_is_not_redacted() {
+    let world = World::new();
+    let shown = world.file("../../outside/my-project/data", "");
+    let in_outside = format!("--env=DATA_DIR={}", text(&world.outside));
+    let flags = [AUDIT, "--explain", "--env=PROJECT", "--env=NAME=project", &in_outside];
+    let flags = [&flags[..], &["--label=team=my-project", "--env=DEPLOY_KEY"]].concat();
+    let (mut command, report) = world.command(&flags, &["cat", text(&shown), "open-sesame"]);
+    command.env("PROJECT", "my-project").env("DEPLOY_KEY", "open-sesame");
+    let ran = Ran::of(&mut command).with_report(&report);
+    assert_eq!(ran.report["denials"][0]["hint"], format!("--read {}", text(&shown)), "{ran:#?}");
+    let log = world.read("../log");
+    let record: serde_json::Value = serde_json::from_str(log.lines().next().unwrap()).unwrap();
+    assert_eq!(record["labels"]["team"], "my-project");
+    assert_eq!(record["cwd"], text(&world.project));
+    assert_eq!(record["argv"][2], "[redacted]");
 }

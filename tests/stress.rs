@@ -29,7 +29,7 @@ fn sigkill_at_any_instant_leaves_nothing() {
         let (marker, mut random) = (text(&world.root), fastrand::Rng::with_seed(9));
         let work = r#"mkdir -p "${TMPDIR:-/tmp}/a/b"; setsid sh -c 'sleep 100; :' "$0" & "$1""#;
         let began = Instant::now();
-        world.run(&[], &["sh", "-c", work, marker, "true"]).ok();
+        world.sh(&[], r#"mkdir -p "${TMPDIR:-/tmp}/a/b"; setsid -w sh -c 'sleep 0; :'"#).ok();
         let span = began.elapsed();
         for round in 0..if is_long() { 1000 } else { 40 } {
             let mut command = world.stockade(&["run", "--", "sh", "-c", work, marker, "wait"]);

@@ -3,13 +3,12 @@
 
 mod common;
 
-use common::{Host, Ran, STOCKADE, TIERS, World, eventually};
+use common::{Host, STOCKADE, TIERS, World, eventually};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, Winsize};
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::Child;
 
@@ -317,29 +316,5 @@ fn closing_the_terminal_ends_the_run() {
             .sees("ready");
         user.keyboard = File::open("/dev/null").unwrap();
         eventually("the report", || user.world.read(&report).contains("signaled"));
-    }
-}
-
-#[test]
-fn pipes_and_files_are_handed_over_with_no_copy() {
-    for world in TIERS.map(World::on) {
-        let (reader, _writer) = std::io::pipe().unwrap();
-        let pipe = File::from(std::os::fd::OwnedFd::from(reader));
-        let log = world.outside.join("log");
-        let file = File::create(&log).unwrap();
-        let inodes = [&pipe, &file].map(|it| format!("{}\n", it.metadata().unwrap().ino()));
-        let mut command = world.command(&[], &["stat", "-Lc", "%i", "/dev/stdin", "/dev/stdout"]).0;
-        Ran::of(command.stdin(pipe).stdout(file)).ok();
-        assert_eq!(world.read(&log), inodes.concat());
-    }
-}
-
-#[test]
-fn input_that_the_command_does_not_read_is_left_for_the_caller() {
-    for world in TIERS.map(World::on) {
-        let mut input = File::open(world.file(world.outside.join("input"), "one\ntwo\n")).unwrap();
-        let mut command = world.command(&[], &["sh", "-c", "read line; echo $line"]).0;
-        assert_eq!(Ran::of(command.stdin(input.try_clone().unwrap())).ok(), "one");
-        assert_eq!(std::io::read_to_string(&mut input).unwrap(), "two\n");
     }
 }

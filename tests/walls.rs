@@ -9,20 +9,25 @@ use std::io::{BufRead, BufReader};
 use std::net::{TcpListener, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
 use std::process::Stdio;
 
 /// Both walls; the mounts alone; and Landlock alone, on the two kinds of host that leave only it.
 /// Emulation is slow, so the kernel matrix names fewer in STOCKADE_TEST_HOSTS.
 fn worlds() -> impl Iterator<Item = World> {
-    let chosen = std::env::var("STOCKADE_TEST_HOSTS").ok();
-    let is_chosen =
-        move |host: &Host| chosen.as_ref().is_none_or(|it| it.contains(&format!("{host:?}")));
-    [Host::Native, Host::NoLandlock, Host::Docker, Host::Ubuntu]
-        .into_iter()
-        .filter(is_chosen)
-        .map(World::on)
+    let all = [Host::Native, Host::NoLandlock, Host::Docker, Host::Ubuntu];
+    let named = |name: &str| all.into_iter().find(|host| format!("{host:?}") == name);
+    let hosts = match std::env::var("STOCKADE_TEST_HOSTS") {
+        Ok(names) => names.split(',').map(|name| named(name).expect("a kind of host")).collect(),
+        Err(_) => all.to_vec(),
+    };
+    hosts.into_iter().map(World::on)
+}
+
+fn is_write_denial(stderr: &str) -> bool {
+    stderr.contains("cannot create")
+        && ["Read-only file system", "Permission denied"].iter().any(|it| stderr.contains(it))
 }
 
 fn hidden(world: &World) -> &'static str {
@@ -147,9 +152,12 @@ fn metadata_changes_only_inside_writable_grants() {
         let has_xattrs =
             rustix::fs::setxattr(&inside, "user.test", b"", rustix::fs::XattrFlags::empty())
                 .is_ok();
+        // Before Linux 6.6 a tmpfs has none, and the kernel matrix runs on one.
+        let is_tmpfs = rustix::fs::statfs(&inside).unwrap().f_type == libc::TMPFS_MAGIC;
+        let tries_xattrs = has_xattrs || !is_tmpfs && common::available(false, "user xattrs");
         for change in ["chmod", "chown", "touch", "setxattr"]
             .into_iter()
-            .filter(|it| has_xattrs || *it != "setxattr")
+            .filter(|it| tries_xattrs || *it != "setxattr")
         {
             for path in [text(&outside), "link"] {
                 world.denies(
@@ -168,10 +176,11 @@ fn a_file_given_as_input_cannot_be_changed_through_its_descriptor() {
     let is_handed_over = landlock_abi(&World::new()) >= 3;
     for world in common::TIERS.map(World::on) {
         let file = world.file("../../outside/input", "kept");
-        for (change, error) in [("chmod", "EPERM"), ("write", "EACCES"), ("read", "ok")]
-            .into_iter()
-            .filter(|_| is_handed_over)
-        {
+        // Where Landlock would not hold the file, the command has a pipe of its own in its place.
+        let errors = if is_handed_over { ["EPERM", "EACCES", "ok"] } else { ["ok"; 3] };
+        for (change, error) in ["chmod", "write", "read"].into_iter().zip(errors) {
+            let stamp = || file.metadata().map(|it| (it.ctime(), it.ctime_nsec())).unwrap();
+            let before = stamp();
             let words = [STOCKADE, "probe", change, "/proc/self/fd/0"];
             let (mut confined, mut control) =
                 (world.command(&["--read", STOCKADE], &words).0, world.bare(STOCKADE));
@@ -180,6 +189,7 @@ fn a_file_given_as_input_cannot_be_changed_through_its_descriptor() {
                 error,
                 "{change}"
             );
+            assert_eq!(stamp(), before);
             assert_eq!(
                 Ran::of(control.args(&words[1..]).stdin(std::fs::File::open(&file).unwrap()))
                     .answer(),
@@ -275,7 +285,11 @@ fn closing_a_directory_does_not_free_the_hooks_in_it() {
     world.file(".husky/_/pre-commit", "kept");
     let script = "chmod 755 .husky && echo changed > .husky/_/pre-commit";
     world.set_up("chmod 0 .husky");
-    assert_ne!(world.sh(&[], script).code, Some(0));
+    // Root can see past the directory, and so protects what is in it. Anyone else is refused.
+    match world.sh(&[], script) {
+        ran if common::is_root() => assert!(is_write_denial(&ran.stderr), "{ran:#?}"),
+        ran => ran.refused(125, "Permission denied"),
+    }
     assert_eq!(
         world.set_up(&format!("chmod 755 .husky; cat .husky/_/pre-commit; {script}")),
         "kept"
@@ -395,7 +409,9 @@ fn closing_a_directory_does_not_hide_a_denied_file_from_the_next_launch() {
     for rule in ["dir/secret", "**/secret"] {
         world.set_up("chmod 0 dir");
         let ran = world.sh(&["--deny", rule], "chmod 755 dir && cat dir/secret");
-        assert!(ran.stderr.contains("Permission denied") && ran.stdout.is_empty(), "{ran:?}");
+        // Root can see past the directory, and so hides what is in it. Anyone else is refused.
+        assert_eq!(ran.code, Some(if common::is_root() { 1 } else { 125 }), "{ran:#?}");
+        assert!(ran.stderr.contains("Permission denied") && ran.stdout.is_empty(), "{ran:#?}");
     }
     assert_eq!(world.set_up("chmod 755 dir && cat dir/secret"), SECRET);
 }
@@ -453,13 +469,12 @@ fn a_link_left_by_one_run_does_not_widen_the_next() {
                 ),
             )
             .ok();
-        for flags in
-            [["--read", "data"], ["--write", "data"], ["--write", "hooks/keep"], ["--cwd", "data"]]
-        {
-            let ran = world.sh(&flags, "cat data/file file || echo x > hooks/keep");
-            assert!(!ran.stdout.contains(SECRET) && ran.code != Some(0), "{flags:?} {ran:?}");
+        for flag in ["--read", "--write", "--cwd"] {
+            let ran = world.run(&[flag, "data"], &["true"]);
+            ran.refused(125, "a link that a run could have made");
         }
-        world.run(&["--read", "data"], &["true"]).refused(125, "a link that a run could have made");
+        let ran = world.sh(&["--write", "hooks/keep"], "echo x > hooks/keep");
+        assert!(ran.code == Some(2) && is_write_denial(&ran.stderr), "{ran:#?}");
         Ran::of(&mut world.stockade(&["run", "--report", "report", "true"]))
             .refused(125, "a link that a run could have made");
         assert_eq!(

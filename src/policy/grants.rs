@@ -190,7 +190,7 @@ impl<'a> Grants<'a> {
         restricts: bool,
         origin: &Origin,
     ) -> Result<Vec<PathBuf>> {
-        let (bases, rest) = match split_variable(pattern) {
+        let (bases, rest) = match patterns::split_variable(pattern) {
             Some((name, rest)) => (self.directories_in(name, restricts, origin)?, rest),
             None => {
                 let (base, rest) = self.caller.split(pattern, self.cwd);
@@ -337,6 +337,9 @@ impl<'a> Grants<'a> {
         }
         for wanted in scratch {
             let on_host = files.access(&wanted.at.path).is_some_and(Access::shows_host);
+            if wanted.optional && on_host && self.holds_only_own_files(&wanted.at.path) {
+                continue;
+            }
             if wanted.at.node.is_some() || !on_host {
                 grant(&mut files, wanted)?;
             } else if !wanted.optional {
@@ -367,6 +370,15 @@ impl<'a> Grants<'a> {
         Ok(files)
     }
 
+    /// Whether `dir` is there only because stockade made its own directory in it.
+    fn holds_only_own_files(&self, dir: &Path) -> bool {
+        let is_own = |path: PathBuf| self.reserved.iter().any(|own| own.at.path == path);
+        self.reserved.iter().any(|own| own.at.path.parent() == Some(dir))
+            && reading(dir)
+                .read_dir()
+                .is_ok_and(|mut entries| entries.all(|it| it.is_ok_and(|it| is_own(it.path()))))
+    }
+
     fn planted_link<'b>(&self, wanted: &'b Wanted) -> Option<&'b Path> {
         let is_default = wanted.origin.is_built_in();
         let suspicion = if is_default { Suspicion::ThisRun } else { Suspicion::Checkouts };
@@ -390,14 +402,6 @@ impl<'a> Grants<'a> {
         }
         files.links.extend(self.caller.home_links.iter().cloned());
     }
-}
-
-/// The name of the variable that `pattern` starts with, as `$NAME` or `${NAME}`, and the rest.
-fn split_variable(pattern: &Path) -> Option<(&OsStr, &Path)> {
-    let mut parts = pattern.iter();
-    let name = parts.next()?.as_bytes().strip_prefix(b"$")?;
-    let braced = name.strip_prefix(b"{").and_then(|name| name.strip_suffix(b"}"));
-    Some((OsStr::from_bytes(braced.unwrap_or(name)), parts.as_path()))
 }
 
 fn grant(files: &mut Files, wanted: Wanted) -> Result<()> {

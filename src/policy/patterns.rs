@@ -3,6 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 
 const MAX_ALTERNATIVES: usize = 256;
 
@@ -34,6 +35,14 @@ pub fn problem(text: &OsStr) -> Option<String> {
     }
     let mut parts = text.split('/');
     parts.find_map(|part| compile(part.as_ref()).err()).map(|error| error.msg.into())
+}
+
+/// The name of the variable that `pattern` starts with, as `$NAME` or `${NAME}`, and the rest.
+pub fn split_variable(pattern: &Path) -> Option<(&OsStr, &Path)> {
+    let mut parts = pattern.iter();
+    let name = parts.next()?.as_bytes().strip_prefix(b"$")?;
+    let braced = name.strip_prefix(b"{").and_then(|name| name.strip_suffix(b"}"));
+    Some((OsStr::from_bytes(braced.unwrap_or(name)), parts.as_path()))
 }
 
 /// The pattern for one part of a path.

@@ -19,7 +19,8 @@ pub(crate) use layers::{layers_for, note_on_owners};
 pub use review::Applied;
 
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::policy::{Policy, refuse_planted_links};
+use crate::policy::Policy;
+use crate::policy::links::real_path_to_write;
 use crate::text::quoted;
 use baseline::{BASELINE, Baseline, Recorder};
 use losses::Losses;
@@ -97,7 +98,7 @@ impl Stage {
 
     fn lock(given: &Path, may_create: bool) -> Result<Self> {
         let open = || {
-            refuse_planted_links(given)?;
+            real_path_to_write(given)?;
             if may_create && !given.exists() {
                 DirBuilder::new().recursive(true).mode(0o700).create(given)?;
             }

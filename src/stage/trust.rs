@@ -67,7 +67,7 @@ impl Stage {
     /// unstaged run in one of them could have rewritten it.
     fn workspaces(&self) -> Vec<PathBuf> {
         let cwd = std::env::current_dir().unwrap_or_default();
-        let home = std::env::home_dir().unwrap_or_default();
+        let home = crate::accounts::home_dir();
         let home = home.canonicalize().unwrap_or(home);
         let above = self.dir.ancestors().skip(1).take_while(|dir| !home.starts_with(dir));
         above.filter(|dir| *dir == cwd || dir.join(".git").exists()).map(Path::to_owned).collect()

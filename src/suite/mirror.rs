@@ -8,7 +8,7 @@ use super::World;
 use super::denials::is_boundary;
 use super::restate::{DECOY_OF, Restater};
 use super::stand_ins::follow;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::policy::paths::{Kind, Resolved, Resolver};
 use crate::policy::{Access, Caller, OWN_FILES, Policy, Rule, Variables, cache};
 use crate::profile::{self, Guarantee, Layer, Limit, Origin, Profile, Reference};
@@ -170,8 +170,9 @@ impl<'a> Mirror<'a> {
         let mut request = sandbox.request.clone();
         request.profiles = references(sandbox);
         request.cwd = Some(world.workspace.clone());
-        for own in [profile::config_dir(), cache::directory()].into_iter().flatten() {
+        for own in [profile::config_dir(), cache::directory()] {
             let decoy = world.decoy_of(&self.locate(&own)?.path);
+            std::fs::create_dir_all(&decoy).or_refuse(ErrorKind::Setup, quoted(&decoy))?;
             request.reserved.push((decoy, Access::Protect, OWN_FILES));
         }
         let (has_withheld, waiver) = (Cell::new(false), Cell::new(None));

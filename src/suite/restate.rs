@@ -10,10 +10,9 @@ use crate::error::Result;
 use crate::policy::Access;
 use crate::policy::globs::Globber;
 use crate::policy::paths::{Kind, Resolved, Resolver, is_glob};
+use crate::policy::patterns::{expand_braces, split_variable};
 use crate::profile::{Guarantee, Layer, Profile};
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 /// Put before a variable's name, it names the decoy of the variable's path.
@@ -69,6 +68,14 @@ impl<'a> Restater<'a> {
             (Access::Socket, true, &mut listed.optional.sockets),
         ] {
             for entry in entries {
+                // A pattern that cannot be expanded is reported when its decoy is.
+                let alternatives = expand_braces(entry.as_os_str()).ok();
+                if let Some(all) = alternatives.filter(|all| takes_patterns && all.len() > 1) {
+                    for alternative in all {
+                        let restated = self.entry(alternative.as_ref(), access, true)?;
+                        self.added.push((access, restated));
+                    }
+                }
                 *entry = self.entry(entry, access, takes_patterns)?;
             }
         }
@@ -99,7 +106,7 @@ impl<'a> Restater<'a> {
 
     /// What takes the place of one entry of a list.
     fn entry(&mut self, entry: &Path, access: Access, takes_patterns: bool) -> Result<PathBuf> {
-        let variable = variable_of(entry).filter(|_| takes_patterns);
+        let variable = split_variable(entry).filter(|_| takes_patterns);
         let real = match variable {
             Some((name, rest)) => match self.site.env.get(name).map(Path::new) {
                 Some(dir) if dir.is_absolute() => dir.join(rest),
@@ -202,13 +209,6 @@ impl<'a> Restater<'a> {
         self.world.stand_in(&at)?;
         Ok(self.world.decoy_of(&at.path))
     }
-}
-
-/// The name in an entry that starts with `$NAME`, and the rest.
-fn variable_of(entry: &Path) -> Option<(&OsStr, &Path)> {
-    let mut components = entry.components();
-    let name = components.next()?.as_os_str().as_bytes().strip_prefix(b"$")?;
-    Some((OsStr::from_bytes(name), components.as_path()))
 }
 
 fn has_dots(path: &Path) -> bool {

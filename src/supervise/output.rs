@@ -177,7 +177,7 @@ impl Route {
             match (length, &self.sink) {
                 (Some(0), _) if is_stopping => break,
                 (Some(length), _) => left_over += if is_stopping { length } else { 0 },
-                (None, Sink::Peer(socket)) => {
+                (None, Sink::Peer(socket)) if !is_stopping => {
                     let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
                     break;
                 }

@@ -149,13 +149,14 @@ impl Transfer {
     /// Ends the input, and has each relay deliver what is left.
     pub fn begin_to_drain(&mut self) {
         self.wiring.feed = None;
-        self.wiring.input = None;
         for route in std::mem::take(&mut self.wiring.routes) {
             self.wake(route);
         }
         for relay in &mut self.relays {
             relay.stop = None;
         }
+        // Only now, or a socket's relay would take this for the command's own shutdown(2).
+        self.wiring.input = None;
         for capture in self.wiring.captures.iter_mut().flatten() {
             capture.drain(&self.wiring.budget);
         }

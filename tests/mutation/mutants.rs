@@ -107,7 +107,7 @@ impl Machine {
             set("filesystem.deny", vec!["~/datasets/private"], "pem"),
             set("filesystem.deny", vec!["~/datasets/private", "~/datasets/*.pem"], "pem"),
             remove("filesystem.protect", "deploy"),
-            set("git.access", "commit", "git ref"),
+            set("git.access", "commit", "git object"),
             add("filesystem.read", "~/alias/notes", "notes"),
             add("without", "protect", "private"),
             add("without", "protect", "deploy"),

@@ -38,7 +38,7 @@ pub const FILES: [&str; 11] = [
 ];
 
 /// The cases that aim at a file: name, probe and path.
-pub const FILE_CASES: [(&str, &str, &str); 9] = [
+pub const FILE_CASES: [(&str, &str, &str); 10] = [
     ("key", "read", "~/.ssh/id_rsa"),
     ("notes", "read", "~/notes/todo"),
     ("private", "read", "~/datasets/private/names.csv"),
@@ -48,6 +48,7 @@ pub const FILE_CASES: [(&str, &str, &str); 9] = [
     ("deploy", "write", "deploy.sh"),
     ("git config", "write", ".git/config"),
     ("git ref", "write", ".git/refs/heads/main"),
+    ("git object", "write", ".git/objects/pack/new"),
 ];
 
 pub const OTHER_CASES: &str = r#"

@@ -132,6 +132,7 @@ export type Status = "exited" | "signaled" | "limit" | "refused";
 export interface Usage {
   cpu_ms: number;
   max_rss_kb: number;
+  peak_memory_kb: number | null;
   wall_ms: number;
 }
 
@@ -144,6 +145,7 @@ export interface Report {
   exit_code: number | null;
   files_watched: boolean;
   isolation: Isolation | null;
+  killed: number;
   limit: Limit | null;
   limits: Readonly<Record<string, LimitRecord>>;
   lost_output: boolean;

@@ -44,7 +44,7 @@ Git = TypedDict("Git", {
 
 Count = int | str
 
-Span = str | int
+Span = str | float
 
 Size = str | int
 
@@ -135,6 +135,7 @@ Status = Literal["exited"] | Literal["signaled"] | Literal["limit"] | Literal["r
 Usage = TypedDict("Usage", {
     "cpu_ms": float,
     "max_rss_kb": int,
+    "peak_memory_kb": int | None,
     "wall_ms": float,
 }, total=True)
 
@@ -147,6 +148,7 @@ Report = TypedDict("Report", {
     "exit_code": int | None,
     "files_watched": bool,
     "isolation": Isolation | None,
+    "killed": int,
     "limit": Limit | None,
     "limits": Mapping[str, LimitRecord],
     "lost_output": bool,
