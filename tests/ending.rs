@@ -81,6 +81,27 @@ fn a_signal_that_ends_the_command_reaches_every_process() {
 }
 
 #[test]
+fn a_hook_that_is_cut_short_puts_back_the_edits_that_it_set_aside() {
+    needs!("git");
+    const HOOK: &str = "#!/bin/sh\ntrap 'sleep 0.2; mv aside edits; exit 1' TERM INT\n\
+                        mv edits aside; sleep 30 & wait";
+    for world in TIERS.map(World::on) {
+        world.set_up("git init -q; echo 1 > file; git add file; echo unstaged > edits");
+        world.file(".git/hooks/pre-commit", HOOK);
+        world.set_up("chmod +x .git/hooks/pre-commit");
+        let commit = "exec git -c user.name=A -c user.email=a@example.com commit -qam first";
+        let timed_out = start(&world, &["-p", "git", "--timeout", "2s"], commit)(&|_| {});
+        assert_eq!((timed_out.code, &*world.read("edits")), (Some(124), "unstaged\n"));
+        let interrupted = start(&world, &["-p", "git"], commit)(&|child| {
+            await_file(&world, "aside");
+            send(child, Signal::TERM);
+        });
+        assert_eq!((interrupted.code, &*world.read("edits")), (Some(143), "unstaged\n"));
+        assert!(!world.project.join(".git/index.lock").exists());
+    }
+}
+
+#[test]
 fn past_a_limit_every_process_can_clean_up_and_print() {
     for world in TIERS.map(World::on) {
         let script = "trap 'seq 99999; echo tidied > command; exit 0' TERM; sh tidy child &

@@ -192,6 +192,7 @@ fn a_bad_request_gets_an_error_and_the_server_goes_on() {
         ("x".repeat(17 << 20), -32600),
         (r#"{"jsonrpc":"2.0","id":1,"method":"walk"}"#.into(), -32601),
         (run("{}"), -32602),
+        (run(r#"[["true"]]"#), -32602),
         (run(r#"{"argv":[]}"#), -32602),
         (run(r#"{"argv":["true"],"polcy":{}}"#), -32602),
         (run(r#"{"argv":["true"],"stdin":{"base64":"?"}}"#), -32602),
@@ -206,6 +207,31 @@ fn a_bad_request_gets_an_error_and_the_server_goes_on() {
     assert_eq!(client.run("\0", json!({}))["report"]["error"]["kind"], "usage");
     assert_eq!(client.run(&":".repeat(8 << 20), json!({}))["report"]["status"], "refused");
     assert_eq!(client.ok("echo alive", json!({})), "alive");
+}
+
+#[test]
+fn a_notification_is_never_answered() {
+    let world = World::new();
+    let (_server, mut client) = serve(&world, &[]);
+    for (method, params) in [("walk", json!({})), ("run", json!({})), ("cancel", json!(7))] {
+        client.line(json!({"jsonrpc": "2.0", "method": method, "params": params}).to_string());
+    }
+    assert_eq!(client.ok("sleep 0.1; echo next", json!({})), "next");
+}
+
+#[test]
+fn a_server_that_is_short_of_descriptors_says_that_it_is_busy() {
+    for world in TIERS.map(World::on) {
+        let script = format!("ulimit -n 1024; exec {STOCKADE} serve");
+        let mut command = world.bare("sh");
+        common::locks::pretend(world.host, &mut command);
+        let (_server, mut client) = serve_as(command.args(["-c", &script]));
+        (0..250).for_each(|id| client.send(id, "run", sh("sleep 1", json!({"stream": true}))));
+        let (busy, ran): (Vec<_>, Vec<_>) =
+            (0..250).map(|_| client.next()).partition(|it| it["error"]["code"] == -32001);
+        assert!(!busy.is_empty() && ran.len() >= 32, "{} ran", ran.len());
+        ran.iter().for_each(|it| assert_eq!(it["result"]["exit_status"], 0, "{it}"));
+    }
 }
 
 #[test]
@@ -541,6 +567,28 @@ fn the_server_outlives_whatever_it_keeps_waiting() {
             says(&client.run("touch ~/file", json!({}))["stderr"], "Read-only");
         }
     }
+}
+
+#[test]
+fn sandboxes_are_warm_again_after_namespaces_were_withheld_for_a_while() {
+    needs!("unshare", "nsenter");
+    let world = World::new();
+    let (server, mut client) = serve_as(world.bare("unshare").args(["-r", STOCKADE, "serve"]));
+    let allow = |count: u32| {
+        let setting = format!("echo {count} > /proc/sys/user/max_user_namespaces");
+        world.set_up(&format!(
+            "nsenter --preserve-credentials -U -t {} sh -c '{setting}'",
+            server.0.id()
+        ))
+    };
+    warm_up(&server, &mut client, &json!({}));
+    allow(0);
+    eventually("the warm sandboxes to be used up", || {
+        client.run(":", json!({}))["report"]["isolation"] == "landlock"
+    });
+    allow(100);
+    warm_up(&server, &mut client, &json!({}));
+    assert_eq!(client.run(":", json!({}))["report"]["isolation"], "namespaces");
 }
 
 #[test]
