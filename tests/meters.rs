@@ -63,7 +63,11 @@ fn short_programs_near_their_limits_get_the_right_verdicts() {
     let is_done = AtomicBool::new(false);
     let wrong = std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !is_done.load(Relaxed) {});
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
         }
         let workers = [0, 1, 2, 3].map(|seed| {
             scope.spawn(move || {

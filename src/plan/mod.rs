@@ -14,6 +14,8 @@ pub mod rights;
 #[cfg(target_os = "linux")]
 pub mod root;
 pub mod seatbelt;
+#[cfg(all(test, target_os = "linux"))]
+mod snapshots;
 #[cfg(target_os = "linux")]
 pub mod step;
 #[cfg(target_os = "linux")]

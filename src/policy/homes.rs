@@ -96,7 +96,6 @@ pub fn looks_lived_in(dir: &Path, resolver: &mut Resolver) -> bool {
 
 fn has_any(dir: &Path, names: &[&str], resolver: &mut Resolver) -> bool {
     // A name that cannot be looked up may be behind a directory that a run has closed.
-    let mut is_there =
-        |name| resolver.resolve(&dir.join(name)).map_or(true, |it| it.node.is_some());
-    names.iter().any(|name| is_there(name))
+    let is_there = |name| resolver.resolve(&dir.join(name)).map_or(true, |it| it.node.is_some());
+    names.iter().any(is_there)
 }
