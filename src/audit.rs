@@ -1,10 +1,7 @@
 //! The audit log: JSON Lines, with a record as each run starts and ends.
 
-use crate::error::{Context, ErrorKind, Result};
-use crate::policy::{Policy, Program};
 use crate::report::{ProgramRecord, Report};
 use crate::scrub::Scrubber;
-use crate::text::quoted;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -14,6 +11,9 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::text::quoted;
+use stockade_policy::{Policy, Program};
 
 #[derive(Serialize, Default)]
 struct Record {
@@ -95,7 +95,7 @@ impl Audit {
         texts.for_each(|text| scrubber.text(text));
         (self.record.event, self.record.time) =
             (event, humantime::format_rfc3339_millis(SystemTime::now()).to_string());
-        let line = crate::text::json(&self.record) + "\n";
+        let line = stockade_policy::text::json(&self.record) + "\n";
         let written = self.file.lock().and_then(|()| self.append(&line)).and(self.file.unlock());
         written.or_refuse(
             ErrorKind::Audit,

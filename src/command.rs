@@ -1,16 +1,19 @@
 //! [`Command`] and [`Child`], shaped like those of `std::process`.
 
-use crate::error::{Context, ErrorKind, Result};
-use crate::launch::{Invocation, Launched};
-use crate::profile::Digest;
-use crate::report::Report;
-use crate::sandbox::Sandbox;
+use crate::launch::{self, CommandHandle, Invocation, Launched};
+use crate::options::Options;
+use crate::platform::Prefork;
+use crate::report::{Output, Report};
 use crate::supervise::{Instance, Source, Stdio};
-use crate::sys::wire::Reach;
 use std::ffi::OsStr;
-use std::io::{PipeReader, PipeWriter, Read};
+use std::fmt;
+use std::io::{self, PipeReader, PipeWriter, Read};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::profile::Digest;
 
 /// A program to run behind the walls.
 ///
@@ -22,36 +25,37 @@ use std::thread::JoinHandle;
 /// assert_eq!(output.report.exit_code, Some(1));
 /// assert!(output.stdout.is_empty());
 /// ```
+#[must_use = "a command does nothing until it is run"]
 pub struct Command {
-    pub(crate) invocation: Invocation,
+    invocation: Invocation,
     stdio: [Option<Stdio>; 3],
+    prefork: Option<Prefork>,
 }
 
-/// A finished command's report and output.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Output {
-    pub report: Report,
-    pub stdout: Vec<u8>,
-    pub stderr: Vec<u8>,
-}
-
-impl From<Box<Report>> for Output {
-    fn from(refusal: Box<Report>) -> Self {
-        Self { report: *refusal, stdout: Vec::new(), stderr: Vec::new() }
+/// It leaves out the variables, which may be secrets.
+impl fmt::Debug for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Invocation { argv, cwd, .. } = &self.invocation;
+        f.debug_struct("Command").field("argv", argv).field("cwd", cwd).finish_non_exhaustive()
     }
 }
 
 impl Command {
-    /// A command under the default policy. For another, see [`Sandbox::command`].
+    /// A command under the default policy. For another, see [`Sandbox::command`](crate::Sandbox::command).
     pub fn new(program: impl AsRef<OsStr>) -> Self {
-        Sandbox::new().command(program)
+        Self::under(Options::default(), None, program.as_ref())
     }
 
-    pub(crate) fn under(sandbox: Sandbox, program: &OsStr) -> Self {
-        let invocation =
-            Invocation { sandbox, argv: vec![program.into()], ..Invocation::default() };
-        Self { invocation, stdio: Default::default() }
+    pub(crate) fn under(options: Options, session: Option<Instance>, program: &OsStr) -> Self {
+        let argv = vec![program.into()];
+        let invocation = Invocation { options, session, argv, ..Invocation::default() };
+        Self { invocation, stdio: Default::default(), prefork: None }
+    }
+
+    /// Gives the next run a sandbox that has been begun already.
+    pub(crate) fn prefork(&mut self, prefork: Prefork) -> &mut Self {
+        self.prefork = Some(prefork);
+        self
     }
 
     /// Adds an argument. It reaches the program as it is: there is no shell.
@@ -122,8 +126,13 @@ impl Command {
 
     fn launch(&mut self, defaults: [Source; 3]) -> std::result::Result<Launched, Box<Report>> {
         let mut chosen = self.stdio.iter_mut().map(Option::take);
-        self.invocation
-            .launch(defaults.map(|default| chosen.next().flatten().unwrap_or(Stdio(default))))
+        let stdio = defaults.map(|default| chosen.next().flatten().unwrap_or(Stdio(default)));
+        launch::launch(&self.invocation, stdio, self.prefork.take())
+    }
+
+    /// Starts the command as [`Command::status`] would.
+    pub(crate) fn launch_inheriting(&mut self) -> std::result::Result<Launched, Box<Report>> {
+        self.launch([Source::Inherit, Source::Inherit, Source::Inherit])
     }
 
     /// Starts the command as [`Command::output`] would.
@@ -136,8 +145,7 @@ impl Command {
 
     /// Runs the command to its end, by default with the caller's streams.
     pub fn status(&mut self) -> Report {
-        self.launch([Source::Inherit, Source::Inherit, Source::Inherit])
-            .map_or_else(|refusal| *refusal, |it| it.wait().report)
+        self.launch_inheriting().map_or_else(Output::from, Launched::wait).report
     }
 
     /// Runs the command to its end, by default with no input, and keeps its output.
@@ -146,50 +154,78 @@ impl Command {
     }
 
     /// Starts the command, by default with the caller's streams. A thread holds its limits.
+    ///
+    /// If the policy does not let the program run, [`Error::denials`](crate::Error::denials) says by
+    /// which rule.
     pub fn spawn(&mut self) -> Result<Child> {
-        let launched = self.launch([Source::Inherit, Source::Inherit, Source::Inherit]);
-        let mut launched =
-            launched.map_err(|refusal| refusal.error.expect("a refusal has an error"))?;
-        let (handle, pipes) = (launched.handle(), std::mem::take(&mut launched.pipes));
-        let thread = std::thread::Builder::new().spawn(move || launched.wait());
-        let thread = thread
+        const NO_THREAD: &str = "cannot start a thread";
+        let (ended, is_running) = io::pipe().or_refuse(ErrorKind::Setup, NO_THREAD)?;
+        let mut launched = self.launch_inheriting().map_err(|refusal| {
+            refusal.error.expect("a refusal has an error").with_denials(refusal.denials)
+        })?;
+        let handle = launched.handle();
+        let pipes = std::mem::take(&mut launched.pipes);
+        let report = Arc::new(OnceLock::new());
+        let theirs = report.clone();
+        let supervise = move || {
+            let _ = theirs.set(launched.wait().report);
+            drop(is_running);
+        };
+        let thread = std::thread::Builder::new()
+            .spawn(supervise)
             .inspect_err(|_| handle.kill())
-            .or_refuse(ErrorKind::Setup, "cannot start a thread")?;
+            .or_refuse(ErrorKind::Setup, NO_THREAD)?;
         let [stdout, stderr] = pipes.outputs;
-        Ok(Child { stdin: pipes.input, stdout, stderr, handle, thread })
-    }
-}
-
-/// A way to signal a running command from any thread.
-#[derive(Clone)]
-pub(crate) struct Handle {
-    pub instance: Instance,
-    pub id: u64,
-    pub owns_sandbox: bool,
-}
-
-impl Handle {
-    pub fn kill(&self) {
-        match self.owns_sandbox {
-            true => self.instance.enclosure.kill(),
-            false => self.instance.enclosure.signal(self.id, libc::SIGKILL, Reach::Everything),
-        }
+        Ok(Child { stdin: pipes.input, stdout, stderr, handle, ended, report, thread })
     }
 }
 
 /// A running command. Dropping this does not end it; the caller's exit does.
+///
+/// Its descriptor is a pipe that becomes readable once the run has ended, so it can be given to `poll` or to an
+/// event loop. `examples/tokio.rs` waits for several in one thread.
+///
+/// ```
+/// use std::io::Write;
+/// use stockade::{Command, Stdio};
+///
+/// let mut child = Command::new("rev").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+/// assert!(child.try_wait().is_none());
+/// child.stdin.as_mut().unwrap().write_all(b"walls\n")?;
+/// assert_eq!(child.wait_with_output()?.stdout, b"sllaw\n");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[must_use = "the report comes only from waiting"]
 pub struct Child {
+    /// The command's input, if that is [`Stdio::piped`].
     pub stdin: Option<PipeWriter>,
+    /// The same for its output.
     pub stdout: Option<PipeReader>,
+    /// The same for its errors.
     pub stderr: Option<PipeReader>,
-    handle: Handle,
-    thread: JoinHandle<Output>,
+    handle: CommandHandle,
+    /// Reads as closed once there is a report.
+    ended: PipeReader,
+    report: Arc<OnceLock<Report>>,
+    thread: JoinHandle<()>,
+}
+
+impl fmt::Debug for Child {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Child").field("is_finished", &self.is_finished()).finish_non_exhaustive()
+    }
+}
+
+impl AsFd for Child {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ended.as_fd()
+    }
 }
 
 impl Child {
     /// Sends the signal with this number to the command.
     pub fn signal(&self, signal: i32) {
-        self.handle.instance.enclosure.signal(self.handle.id, signal, Reach::Command);
+        self.handle.signal(signal);
     }
 
     /// Kills the command and all that it started.
@@ -199,13 +235,19 @@ impl Child {
 
     /// Whether [`Child::wait`] would return at once.
     pub fn is_finished(&self) -> bool {
-        self.thread.is_finished()
+        self.try_wait().is_some() || self.thread.is_finished()
+    }
+
+    /// The report, if the run has ended.
+    pub fn try_wait(&self) -> Option<&Report> {
+        self.report.get()
     }
 
     /// Closes the command's input, and waits for it to end.
     pub fn wait(self) -> Report {
         drop(self.stdin);
-        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).report
+        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        self.report.wait().clone()
     }
 
     /// Like [`Child::wait`], and reads the streams that are piped to their ends.
@@ -215,12 +257,10 @@ impl Child {
             pipe.map_or(Ok(0), |mut pipe| pipe.read_to_end(&mut bytes)).map(|_| bytes)
         };
         self.stdin = None;
-        let (output, errors) = (self.stdout.take(), self.stderr.take());
+        let errors = self.stderr.take();
         let errors = std::thread::Builder::new().spawn(move || read(errors))?;
-        let (stdout, stderr) = (
-            read(output)?,
-            errors.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
-        );
+        let stdout = read(self.stdout.take())?;
+        let stderr = errors.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         Ok(Output { report: self.wait(), stdout, stderr })
     }
 }

@@ -1,12 +1,12 @@
-//! What this host can enforce, found by trying it, and the cure for each gap.
+//! What this host can enforce, found by trying it, and the fix for each gap.
 
-use crate::error::{ErrorKind, Result};
-use crate::profile::Guarantee;
 use crate::report::Isolation;
 use crate::suite::World;
 use crate::suite::verify::{Outcome, Subject, verify};
 use serde::Serialize;
 use std::collections::BTreeMap;
+use stockade_policy::error::Result;
+use stockade_policy::profile::Guarantee;
 
 #[derive(Debug, Serialize)]
 pub struct Diagnosis {
@@ -21,16 +21,12 @@ pub struct Finding {
     pub name: &'static str,
     pub available: bool,
     pub detail: String,
-    pub cure: Option<String>,
+    #[serde(rename = "cure")]
+    pub fix: Option<String>,
 }
 
 fn finding(name: &'static str, result: std::result::Result<String, String>) -> Finding {
-    Finding {
-        name,
-        available: result.is_ok(),
-        detail: result.unwrap_or_else(|gap| gap),
-        cure: None,
-    }
+    Finding { name, available: result.is_ok(), detail: result.unwrap_or_else(|gap| gap), fix: None }
 }
 
 pub fn diagnose() -> Result<Diagnosis> {
@@ -46,24 +42,21 @@ pub fn diagnose() -> Result<Diagnosis> {
     let report = loop {
         let report = try_it(&sandbox);
         let Some(error) = &report.error else { break report };
-        let named =
-            Guarantee::ALL.iter().find(|it| error.message.ends_with(&format!("--without {it}")));
-        match named.filter(|it| error.kind == ErrorKind::Unsupported && !gaps.contains_key(*it)) {
-            Some(&guarantee) => {
-                (gaps.insert(guarantee, error.message.clone()), sandbox.without(guarantee))
-            }
-            None => return Err(error.clone()),
+        let named = Guarantee::ALL.iter().find(|it| error.guarantee() == Some(it.name()));
+        let Some(&guarantee) = named.filter(|it| !gaps.contains_key(*it)) else {
+            return Err(error.clone());
         };
+        gaps.insert(guarantee, error.clone());
+        sandbox.without(guarantee);
     };
     let watched = verify(&Subject::Policy(&sandbox))?;
     let judge = |&guarantee: &Guarantee| {
         let with = |outcome| {
             watched.iter().filter(move |it| it.guarantee == guarantee && it.outcome == outcome)
         };
-        let refusal =
-            gaps.get(&guarantee).map(|message| message.split_once('\n').unwrap_or((message, "")));
+        let refusal = gaps.get(&guarantee);
         let result = match (refusal, with(Outcome::Failed).next(), with(Outcome::Passed).count()) {
-            (Some((cause, _)), ..) => Err(cause.into()),
+            (Some(refusal), ..) => Err(refusal.without_fix().into()),
             (_, Some(failed), _) => Err(format!("a probe could {}", failed.name)),
             _ if !report.enforced.contains(&guarantee) => {
                 Err("these walls keep it only in part".into())
@@ -71,7 +64,10 @@ pub fn diagnose() -> Result<Diagnosis> {
             (.., 0) => Err("no probe was conclusive".into()),
             (.., passed) => Ok(format!("{passed} denied of {passed} conclusive probes")),
         };
-        Finding { cure: refusal.map(|(_, cure)| cure.into()), ..finding(guarantee.name(), result) }
+        Finding {
+            fix: refusal.and_then(|it| it.fix()).map(Into::into),
+            ..finding(guarantee.name(), result)
+        }
     };
     let guarantees = Guarantee::ALL.iter().map(judge).collect();
 
@@ -89,7 +85,7 @@ pub fn diagnose() -> Result<Diagnosis> {
     };
     let held = |report: &crate::Report| {
         let by = report.limits.iter().map(|(limit, it)| {
-            format!("{limit}: {}", crate::text::json(&it.enforced_by).trim_matches('"'))
+            format!("{limit}: {}", stockade_policy::text::json(&it.enforced_by).trim_matches('"'))
         });
         Vec::from_iter(by).join(", ")
     };
@@ -103,32 +99,33 @@ pub fn diagnose() -> Result<Diagnosis> {
 #[cfg(target_os = "linux")]
 mod linux {
     use super::{Finding, finding};
-    use crate::error::Result;
-    use crate::text::quoted;
+    use stockade_policy::error::Result;
+    use stockade_policy::text::quoted;
 
     pub fn mechanisms(sandbox: &crate::Sandbox) -> Result<[Finding; 2]> {
         let policy = sandbox.resolve()?;
-        let (enclosure, _) = crate::linux::Enclosure::build(
+        let (handle, _) = crate::linux::SandboxHandle::build(
             &policy,
-            &sandbox.setup(&policy),
+            &sandbox.options().setup(&policy),
             None,
             &Default::default(),
         )?;
-        let host = enclosure.host();
+        let host = &handle.plan.host;
         let namespaces =
             finding("namespaces", host.no_namespaces.clone().map_or(Ok("work".into()), Err));
         let abi = Some(host.landlock).filter(|&abi| abi > 0).map(|abi| format!("ABI {abi}"));
         let landlock = finding("landlock", abi.ok_or("absent, or older than ABI 2".into()));
         Ok([
-            Finding { cure: (!namespaces.available).then(cure_for_namespaces), ..namespaces },
+            Finding { fix: (!namespaces.available).then(fix_for_namespaces), ..namespaces },
             Finding {
-                cure: (!landlock.available).then(|| crate::plan::linux::ENABLE_LANDLOCK.into()),
+                fix: (!landlock.available)
+                    .then(|| stockade_policy::plan::linux::ENABLE_LANDLOCK.into()),
                 ..landlock
             },
         ])
     }
 
-    fn cure_for_namespaces() -> String {
+    fn fix_for_namespaces() -> String {
         let sysctl = |name: &str| {
             std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
                 .unwrap_or_default()

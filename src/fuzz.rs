@@ -1,10 +1,11 @@
 //! Ways into each parser of stockade's own. `scripts/fuzz` drives them with libFuzzer, and the test
 //! here with seeded mutations. An input that was ever found to fail is kept among the seeds.
 
-use crate::net::{Gateway, proxy, tls};
-use crate::profile::{Host, HostRule, Profile, parse_toml};
 use std::sync::{Arc, LazyLock};
+use stockade_gateway::{Gateway, proxy, tls};
+use stockade_policy::profile::{Host, HostRule, Profile, parse_toml};
 
+#[derive(Debug)]
 pub struct Target {
     pub name: &'static str,
     /// Parses the input, and panics if what comes of it is inconsistent.
@@ -17,7 +18,7 @@ pub const TARGETS: [Target; 5] = [
         name: "profile",
         accepts: profile,
         seeds: &[
-            include_bytes!("../profiles/strict.toml"),
+            include_bytes!("../crates/policy/profiles/strict.toml"),
             b"without=['files']\n[network]\nallow=['*.example.com:1-9']\nprivate=['::1']\n[limits]\ncpu='1h2m'\nmemory='1.5G'\noutput='5%'",
         ],
     },

@@ -1,60 +1,46 @@
 //! Turning what a run was refused into a small profile.
 
-use crate::policy::{Policy, is_often_probed};
-use crate::profile::Profile;
 use crate::report::Report;
-use crate::text::printable;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use stockade_policy::profile::Profile;
+use stockade_policy::text::printable;
+use stockade_policy::{Flag, Policy, Suggestion, is_often_probed};
 
 pub const HEADER: &str = "# Written by `stockade learn`.";
 /// This many grants in one directory become a grant of the directory.
 const CROWD: usize = 3;
-
-/// Each flag that a hint can have, and the key that says the same in a profile.
-const KEYS: [(&str, &str); 10] = [
-    ("-p", "extends"),
-    ("--read", "filesystem.read"),
-    ("--write", "filesystem.write"),
-    ("--device", "filesystem.devices"),
-    ("--socket-path", "filesystem.sockets"),
-    ("--allow-exec", "exec.allow"),
-    ("--allow-host", "network.allow"),
-    ("--allow-private", "network.private"),
-    ("--host-port", "network.host_ports"),
-    ("--allow-syscall", "syscalls.allow"),
-];
 
 /// Grants by key and value, each with the reason for it.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Lessons(pub BTreeMap<(&'static str, String), String>);
 
 impl Lessons {
-    /// Adds the grants that `report` calls for. They come from hints, which never name a
+    /// Adds the grants that `report` calls for. They are the policy's own, which never name a
     /// credential store or the whole home.
     pub fn learn(&mut self, report: &Report, policy: &Policy) {
         let before = self.clone();
         // A file that was only looked for is granted as a last resort.
         for probes in [false, true] {
             for denial in report.denials.iter().filter(|it| it.probe == probes) {
-                let words = denial
-                    .hint
-                    .as_deref()
-                    .filter(|hint| !hint.contains("$'") && !hint.contains(crate::scrub::MARK))
-                    .and_then(shlex::split);
-                for [flag, value] in words.unwrap_or_default().as_chunks().0 {
-                    let key = KEYS.iter().find(|(known, _)| known == flag).map(|(_, key)| *key);
-                    let is_worthy = |key: &&str| {
-                        !probes
-                            || *key == "extends"
-                            || *key == "filesystem.read"
-                                && may_be_whole(value.as_ref(), policy)
-                                && !is_often_probed(denial.operation, &denial.target)
+                for Suggestion { flag, value } in &denial.suggestions {
+                    // A profile cannot hold a path that is not plain text.
+                    let Some(value) = value
+                        .to_str()
+                        .filter(|it| !it.contains(char::is_control) && printable(it) == *it)
+                    else {
+                        continue;
                     };
-                    let reason = || format!("{} {}", denial.operation.name(), denial.target);
-                    key.filter(is_worthy).into_iter().for_each(|key| {
-                        _ = self.0.entry((key, value.clone())).or_insert_with(reason)
-                    });
+                    let is_harmless_read = || {
+                        *flag == Flag::Read
+                            && may_be_whole(value.as_ref(), policy)
+                            && !is_often_probed(denial.operation, &denial.target)
+                    };
+                    if !probes || *flag == Flag::Profile || is_harmless_read() {
+                        let (_, key) = flag.name_and_key();
+                        let reason = || format!("{} {}", denial.operation.name(), denial.target);
+                        self.0.entry((key, value.into())).or_insert_with(reason);
+                    }
                 }
             }
             if report.success() || *self != before {

@@ -11,31 +11,30 @@
 //! ```
 //!
 //! Either every guarantee that the policy needs holds, or nothing runs and the [`Report`] says why.
+//!
+//! A [`Sandbox`] says what commands may do, and a [`Command`] is one of them. A [`Session`] runs
+//! many in one sandbox, a [`Pool`] builds sandboxes ahead, and a [`Stage`] holds writes for review.
+//!
+//! The `cli` feature, which is on by default, builds the `stockade` command. A library needs only
+//! `default-features = false`.
+//!
+//! The library changes none of the calling process's limits or signal handlers, unless
+//! [`Command::forward_signals`] is used. A running command takes up to 24 of the caller's descriptors,
+//! and each of its connections two more, so raise `RLIMIT_NOFILE` if you expect hundreds.
 
-// Much of what the portable modules offer is used only by the Linux ones.
-#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+#![warn(missing_docs, missing_debug_implementations)]
+// Some of what the modules offer is used only on Linux, or only by the command line.
+#![cfg_attr(not(all(target_os = "linux", feature = "cli")), allow(dead_code, unused_imports))]
 
 // A module imports only from those above it.
-mod accounts;
-mod error;
-mod sync;
-pub mod text;
-
-pub mod profile;
-
-mod policy;
-
-mod report;
-
-mod plan;
-
-mod sys;
-
+mod caller;
 mod disk_usage;
-mod journal;
+mod job;
 mod record_file;
+mod report;
 mod sample;
 mod scrub;
+mod sys;
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -46,42 +45,61 @@ mod macos;
 #[cfg(target_os = "macos")]
 use macos as platform;
 
-mod net;
-
-#[cfg(target_os = "linux")]
-mod mediate;
-
 mod supervise;
 
 mod audit;
 mod pool;
 mod stage;
 
-mod command;
+mod options;
+
 mod launch;
-mod sandbox;
+
+mod command;
+mod policy;
+
 mod session;
 
-mod doctor;
-#[cfg(any(test, feature = "fuzz"))]
-#[doc(hidden)]
-pub mod fuzz;
-mod learn;
-#[cfg(test)]
-mod schema;
-mod serve;
+mod sandbox;
+
+#[cfg(feature = "cli")]
 mod suite;
 
+#[cfg(feature = "cli")]
+mod doctor;
+#[cfg(feature = "cli")]
+mod learn;
+#[cfg(feature = "cli")]
+mod serve;
+
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(any(all(test, feature = "cli"), feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzz;
+#[cfg(test)]
+mod schema;
 
-pub use command::{Child, Command, Output};
-pub use error::{Error, ErrorKind, Result};
-pub use policy::{Line, Operation, Policy, Verdict};
+/// Profiles as people write them.
+pub mod profile {
+    pub use stockade_policy::profile::{
+        Count, Digest, Env, Exec, Filesystem, Git, GitAccess, Guarantee, Host, HostRule, Limit,
+        Limits, Network, OptionalGrants, Origin, Profile, Range, Reference, Size, Span, Syscalls,
+        built_in_profiles, user_profiles,
+    };
+}
+
+pub use command::{Child, Command};
+pub use policy::Policy;
 pub use pool::Pool;
 pub use profile::{Guarantee, Limit, Profile};
-pub use report::*;
+pub use report::{Isolation, LimitRecord, Output, ProgramRecord, Report, Status, Usage};
 pub use sandbox::Sandbox;
 pub use session::Session;
 pub use stage::{Applied, Change, ChangeKind, Stage};
+pub use stockade_gateway::Connection;
+pub use stockade_policy::error::{Error, ErrorKind, Result};
+pub use stockade_policy::plan::Enforcer;
+pub use stockade_policy::{Denial, Line, Operation, Verdict, text};
 pub use supervise::Stdio;

@@ -1,12 +1,12 @@
 //! Opening a file that stockade writes a record to: a report, an audit log, test results.
 
-use crate::policy::links::real_path_to_write;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
+use stockade_policy::links::real_path_to_write;
 
 /// How long a FIFO is given to find a reader. One that a run left will never have any.
 const READER_TIMEOUT: Duration = Duration::from_secs(2);

@@ -1,10 +1,12 @@
 //! How a run ended. The command line, the library, the server and its clients all give this.
 
-use crate::error::Error;
-use crate::policy::{Operation, Program, Verdict};
-use crate::profile::{Guarantee, Limit};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use stockade_gateway::Connection;
+use stockade_policy::error::Error;
+use stockade_policy::plan::Enforcer;
+use stockade_policy::profile::{Guarantee, Limit};
+use stockade_policy::{Denial, Program};
 
 macro_rules! records {
     ($($record:item)*) => {$(
@@ -19,23 +21,29 @@ macro_rules! records {
 records! {
     /// The outcome of a run, refusals included.
     #[derive(Default)]
+    #[must_use = "a refusal or a failure shows only in the report"]
     pub struct Report {
         /// The version of this format.
         pub version: u32,
+        /// How the run ended.
         pub status: Status,
         /// The command's own exit code, if it exited.
         pub exit_code: Option<u8>,
         /// The number of the signal that ended the command, if one did.
         pub signal: Option<i32>,
-        /// The limit that was passed.
+        /// The limit that was exceeded.
         pub limit: Option<Limit>,
         /// Why the program never started.
         pub error: Option<Error>,
+        /// What was run.
         pub program: ProgramRecord,
+        /// What the run used.
         pub usage: Usage,
         /// What the walls were made of.
         pub isolation: Option<Isolation>,
+        /// The guarantees that held.
         pub enforced: Vec<Guarantee>,
+        /// The guarantees that the policy does without.
         pub waived: Vec<Guarantee>,
         /// Each limit that was set, and how it was held.
         pub limits: BTreeMap<Limit, LimitRecord>,
@@ -56,29 +64,35 @@ records! {
         pub notes: Vec<String>,
     }
 
+    /// How a run ended.
     #[derive(Copy, Default, Eq)]
     pub enum Status {
         /// The command exited by itself.
         Exited,
         /// A signal ended it.
         Signaled,
-        /// The run passed a limit.
+        /// The run exceeded a limit.
         Limit,
         /// The program never started.
         #[default]
         Refused,
     }
 
+    /// The program that a run started with.
     #[derive(Default)]
     pub struct ProgramRecord {
+        /// Its absolute path, or for some refusals the name that was given.
         pub path: String,
         /// Hexadecimal. Known when the program was pinned or the run audited.
         pub sha256: Option<String>,
     }
 
+    /// The time and memory that a run used.
     #[derive(Default)]
     pub struct Usage {
+        /// How long the command's own process lived.
         pub wall_ms: f64,
+        /// The processor time of all of the run's processes.
         pub cpu_ms: f64,
         /// The largest resident size of any one process.
         pub max_rss_kb: u64,
@@ -86,6 +100,7 @@ records! {
         pub peak_memory_kb: Option<u64>,
     }
 
+    /// What the walls were made of.
     #[derive(Copy, Eq)]
     pub enum Isolation {
         /// Namespaces, with Landlock and seccomp behind them.
@@ -96,53 +111,42 @@ records! {
         Seatbelt,
     }
 
+    /// One limit of a run.
     pub struct LimitRecord {
         /// In milliseconds, bytes or units.
         pub value: u64,
+        /// What held it.
         pub enforced_by: Enforcer,
     }
+}
 
-    #[derive(Copy, Eq)]
-    pub enum Enforcer {
-        /// Counted exactly by stockade.
-        Supervisor,
-        /// Measured by stockade at intervals, so it can be overshot for a moment.
-        Sampling,
-        Cgroup,
-        Rlimit,
-        PidMax,
-        Tmpfs,
-    }
+/// A finished command's report and output.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+#[must_use = "a refusal or a failure shows only in its report"]
+pub struct Output {
+    /// How the command ended.
+    pub report: Report,
+    /// What it wrote to its standard output, if that was captured.
+    pub stdout: Vec<u8>,
+    /// The same for its standard error.
+    pub stderr: Vec<u8>,
+}
 
-    /// One thing that was refused.
-    #[derive(Eq)]
-    pub struct Denial {
-        pub operation: Operation,
-        pub target: String,
-        /// The rule that refused it, or `default`.
-        pub rule: String,
-        /// The smallest flag that would allow it, quoted for a shell.
-        pub hint: Option<String>,
-        /// The command only looked for it, as runtimes do for files that they can do without.
-        pub probe: bool,
-    }
-
-    #[derive(Default, Eq)]
-    pub struct Connection {
-        /// The host and port, as the command named them.
-        pub target: String,
-        pub count: u64,
-        pub bytes_sent: u64,
-        pub bytes_received: u64,
+impl From<Box<Report>> for Output {
+    fn from(refusal: Box<Report>) -> Self {
+        Self { report: *refusal, stdout: Vec::new(), stderr: Vec::new() }
     }
 }
 
 impl Report {
+    /// The version of the format that this library writes.
     pub const VERSION: u32 = 1;
 
     /// The report of a run that never started.
     pub fn refused(error: Error) -> Self {
-        Self { version: Self::VERSION, error: Some(error), ..Self::default() }
+        let denials = error.denials().to_vec();
+        Self { version: Self::VERSION, denials, error: Some(error), ..Self::default() }
     }
 
     /// Whether the command exited with 0, within its limits.
@@ -172,25 +176,5 @@ impl From<&Program> for ProgramRecord {
     fn from(program: &Program) -> Self {
         let sha256 = program.checked.map(|(digest, _)| hex::encode(digest.0));
         Self { path: program.path.to_string_lossy().into_owned(), sha256 }
-    }
-}
-
-impl Denial {
-    pub(crate) fn new(operation: Operation, verdict: Verdict) -> Self {
-        Self {
-            operation,
-            target: verdict.target,
-            rule: verdict.rule,
-            hint: verdict.hint,
-            probe: false,
-        }
-    }
-}
-
-impl std::fmt::Display for Denial {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let target = crate::text::quoted(&self.target);
-        write!(f, "denied {} {target} (rule: {})", self.operation.name(), self.rule)?;
-        self.hint.iter().try_for_each(|hint| write!(f, "; allow it with {hint}"))
     }
 }

@@ -1,8 +1,8 @@
 //! What measuring a sandbox says of its processes and its limits.
 
-use crate::policy::Policy;
-use crate::profile::Limit;
 use std::time::Duration;
+use stockade_policy::Policy;
+use stockade_policy::profile::Limit;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Sample {

@@ -1,11 +1,9 @@
 //! [`Session`]: many commands in one sandbox.
 
 use crate::command::Command;
-use crate::error::{Context, ErrorKind, Result};
-use crate::platform::Enclosure;
+use crate::options::{self, Options};
+use crate::platform::SandboxHandle;
 use crate::pool::Pool;
-use crate::profile::{Limit, Origin, Span};
-use crate::sandbox::Sandbox;
 use crate::supervise::{Instance, Services};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -13,6 +11,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::profile::{Limit, Origin, Span};
 
 /// One sandbox whose commands share its scratch, its loopback and their background processes.
 ///
@@ -22,56 +22,47 @@ use std::time::{Duration, Instant};
 /// ```
 /// # use std::time::Duration;
 /// let session = stockade::Sandbox::new().session(Duration::from_secs(60))?;
-/// session.command("sh").args(["-c", "echo kept > ${TMPDIR:-/tmp}/note"]).status();
+/// let report = session.command("sh").args(["-c", "echo kept > ${TMPDIR:-/tmp}/note"]).status();
+/// assert!(report.success());
 /// let output = session.command("sh").args(["-c", "cat ${TMPDIR:-/tmp}/note"]).output();
 /// assert_eq!(output.stdout, b"kept\n");
 /// # Ok::<(), stockade::Error>(())
 /// ```
+#[must_use = "dropping a session ends it"]
 pub struct Session {
-    sandbox: Sandbox,
+    /// What a command in a session takes from its sandbox.
+    options: Options,
     instance: Instance,
     keeper: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
-impl Sandbox {
-    /// Opens a session that ends by itself after `expiry`.
-    pub fn session(&self, expiry: Duration) -> Result<Session> {
-        if self.stage.is_some() {
-            return Err(ErrorKind::Usage
-                .because("a session cannot be staged; stage each run to the same directory"));
-        }
-        self.audit.as_deref().map(crate::audit::open).transpose()?;
-        let policy = self.resolve_to_run()?;
-        let setup = Arc::new(crate::plan::Setup {
-            is_for_session: true,
-            layers: self.layers(&policy, None)?,
-            ..self.setup(&policy)
-        });
-        let head_start = self.pool.as_ref().map(Pool::head_start).unwrap_or_default();
-        let (enclosure, outlets) = Enclosure::build(&policy, &setup, None, &head_start)?;
-        let instance = self.instance(policy, enclosure);
-        let start = || {
-            let mut services = Services::new(&instance, setup, outlets)?;
-            (0..services.waiting.len()).try_for_each(|_| services.start(0))?;
-            let ((stop, stopped), instance, opened) = (channel(), instance.clone(), Instant::now());
-            let keep = move || {
-                keep_limits(&instance, &stopped, opened, expiry);
-                instance.close(services);
-            };
-            std::io::Result::Ok((stop, std::thread::Builder::new().spawn(keep)?))
-        };
-        let keeper = start()
-            .inspect_err(|_| instance.enclosure.kill())
-            .or_refuse(ErrorKind::Setup, "cannot serve the session")?;
-        // A command in a session takes only these from its sandbox.
-        let sandbox = Sandbox { audit: self.audit.clone(), ..Sandbox::new() };
-        Ok(Session { sandbox, instance, keeper: Some(keeper) })
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Session").field("has_ended", &self.has_ended()).finish_non_exhaustive()
     }
+}
+
+/// Starts the threads that serve a session and hold its limits. Closing the sender ends it.
+fn keep(
+    instance: Instance,
+    mut services: Services,
+    expiry: Duration,
+) -> std::io::Result<(Sender<()>, JoinHandle<()>)> {
+    while !services.waiting.is_empty() {
+        services.start(0)?;
+    }
+    let (stop, stopped) = channel();
+    let opened = Instant::now();
+    let keeper = std::thread::Builder::new().spawn(move || {
+        keep_limits(&instance, &stopped, opened, expiry);
+        instance.close(services);
+    })?;
+    Ok((stop, keeper))
 }
 
 /// Samples the session until it is `stopped`, expires or exceeds a limit, and then winds it down.
 fn keep_limits(instance: &Instance, stopped: &Receiver<()>, opened: Instant, expiry: Duration) {
-    let mut interval = instance.enclosure.first_sample(&instance.policy);
+    let mut interval = instance.handle.first_sample(&instance.policy);
     let left = || expiry.saturating_sub(opened.elapsed());
     while stopped.recv_timeout(interval.min(left())) == Err(RecvTimeoutError::Timeout)
         && !left().is_zero()
@@ -87,23 +78,43 @@ fn keep_limits(instance: &Instance, stopped: &Receiver<()>, opened: Instant, exp
 }
 
 impl Session {
+    pub(crate) fn open(options: &Options, expiry: Duration) -> Result<Self> {
+        if options.stage.is_some() {
+            let cause = "a session cannot be staged; stage each run to the same directory";
+            return Err(ErrorKind::Usage.because(cause));
+        }
+        if let Some(log) = &options.audit {
+            crate::audit::open(log)?;
+        }
+        let policy = options.resolve_to_run()?.policy;
+        let mut setup = options.setup(&policy);
+        setup.is_for_session = true;
+        setup.overlays = options::overlays(&policy, None)?;
+        let prefork = options.pool.as_ref().map(Pool::prefork).unwrap_or_default();
+        let (handle, fds) = SandboxHandle::build(&policy, &setup, None, &prefork)?;
+        let instance = options.instance(policy, handle);
+        let keeper = Services::new(&instance, setup.into(), fds)
+            .and_then(|services| keep(instance.clone(), services, expiry))
+            .inspect_err(|_| instance.handle.kill())
+            .or_refuse(ErrorKind::Setup, "cannot serve the session")?;
+        let options = Options { audit: options.audit.clone(), ..Options::default() };
+        Ok(Self { options, instance, keeper: Some(keeper) })
+    }
+
     /// A command that runs in this session.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = self.sandbox.command(program);
-        command.invocation.session = Some(self.instance.clone());
-        command
+        Command::under(self.options.clone(), Some(self.instance.clone()), program.as_ref())
     }
 
     /// A command that ends after `timeout`, or after the session's own if that is shorter.
     pub fn command_within(&self, program: impl AsRef<OsStr>, timeout: Duration) -> Command {
-        let (mut command, mut instance) = (self.sandbox.command(program), self.instance.clone());
+        let mut instance = self.instance.clone();
         let timeout = Span(timeout).millis();
         if instance.policy.limit(Limit::Timeout).is_none_or(|own| timeout < own) {
             let limit = (timeout, Origin::implied("the command's timeout"));
             Arc::make_mut(&mut instance.policy).limits.insert(Limit::Timeout, limit);
         }
-        command.invocation.session = Some(instance);
-        command
+        Command::under(self.options.clone(), Some(instance), program.as_ref())
     }
 
     /// Fails unless a command in this session may set `variables`.
@@ -111,7 +122,7 @@ impl Session {
         self.instance.policy.admit_session_variables(variables)
     }
 
-    /// Whether it has expired, or been ended for passing a limit.
+    /// Whether it has expired, or been ended for exceeding a limit.
     pub fn has_ended(&self) -> bool {
         self.keeper.as_ref().is_none_or(|(_, keeper)| keeper.is_finished())
     }

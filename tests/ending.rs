@@ -102,7 +102,7 @@ fn a_hook_that_is_cut_short_puts_back_the_edits_that_it_set_aside() {
 }
 
 #[test]
-fn past_a_limit_every_process_can_clean_up_and_print() {
+fn after_a_limit_is_exceeded_every_process_can_clean_up_and_print() {
     for world in TIERS.map(World::on) {
         let script = "trap 'seq 99999; echo tidied > command; exit 0' TERM; sh tidy child &
                       until [ -e child.ready ]; do sleep 0.01; done; seq 999; wait";
@@ -135,7 +135,8 @@ fn a_session_ends_in_good_order() {
     let mut cut_short = session.command_within("sh", Duration::from_secs(1));
     let output = cut_short.args(["-c", "sh tidy child & wait"]).output();
     assert_eq!((output.report.exit_status(), &*world.read("child")), (124, "tidied\n"));
-    session.command("sh").args(["-c", "sh tidy background > /dev/null 2>&1 &"]).output();
+    let background = "sh tidy background > /dev/null 2>&1 &";
+    assert!(session.command("sh").args(["-c", background]).status().success());
     await_file(&world, "background.ready");
     drop(session);
     assert_eq!(world.read("background"), "tidied\n");

@@ -15,12 +15,12 @@ fn limited(world: &World, limits: &str, argv: &[&str]) -> Ran {
 
 /// Requires that the run was ended for `limit`, and that both report and person were told how.
 #[track_caller]
-fn passed(ran: &Ran, limit: &str, value: &str, enforcers: &[&str]) {
+fn exceeded(ran: &Ran, limit: &str, value: &str, enforcers: &[&str]) {
     assert_eq!([&ran.report["status"], &ran.report["limit"]], ["limit", limit], "{ran:#?}");
     let enforcer = ran.report["limits"][limit]["enforced_by"].as_str().unwrap();
     assert!(enforcers.contains(&enforcer), "{ran:#?}");
     let told: Vec<_> = ran.stderr.lines().filter(|line| line.contains("stockade:")).collect();
-    let line = format!("stockade: the run passed its {limit} limit of {value} (held by ");
+    let line = format!("stockade: the run exceeded its {limit} limit of {value} (held by ");
     assert!(ran.code != Some(0) && told.len() == 1 && told[0].contains(&line), "{ran:#?}");
 }
 
@@ -36,7 +36,7 @@ fn python(program: &str) -> String {
     )
 }
 
-/// Requires that `program` passes `limit` at the first value, and runs well at the second.
+/// Requires that `program` exceeds `limit` at the first value, and runs well at the second.
 #[track_caller]
 fn needs_more(
     hosts: &[Host],
@@ -51,7 +51,7 @@ fn needs_more(
             let setting = format!("{limit} = {quote}{value}{quote}");
             limited(&world, &setting, &["python3", "-c", &python(program), seconds])
         };
-        passed(&run(low, "20"), limit, low, enforcers);
+        exceeded(&run(low, "20"), limit, low, enforcers);
         run(high, "0").ok();
     }
 }
@@ -152,7 +152,7 @@ fn all_scratch_paths_share_one_size() {
         "for dir in /tmp /dev/shm ~/.cache; do head -c 3M /dev/zero > $dir/f || exit; done";
     let world = World::new();
     let ran = limited(&world, "scratch_size = '8M'", &["sh", "-c", script]);
-    passed(&ran, "scratch_size", "8M", &["tmpfs"]);
+    exceeded(&ran, "scratch_size", "8M", &["tmpfs"]);
     limited(&world, "scratch_size = '9M'", &["sh", "-c", script]).ok();
 }
 
@@ -162,7 +162,7 @@ const COUNTING: &[&str] = &["pid_max", "rlimit", "cgroup", "sampling"];
 fn processes() {
     for world in TIERS.map(World::on) {
         let script = |count, last| format!("for n in $(seq {count}); do sleep 20 & done; {last}");
-        passed(&world.sh(&["--processes", "8"], &script(40, "wait")), "processes", "8", COUNTING);
+        exceeded(&world.sh(&["--processes", "8"], &script(40, "wait")), "processes", "8", COUNTING);
         world.sh(&["--processes", "8"], &script(7, "exit")).ok();
     }
 }
@@ -176,7 +176,7 @@ fn threads_count_as_processes() {
 }
 
 #[test]
-fn the_kernel_refuses_the_processes_past_the_limit_even_to_root() {
+fn the_kernel_refuses_the_processes_that_exceed_the_limit_even_to_root() {
     let world = World::new();
     let ran =
         world.sh(&["--processes", "8"], "for n in $(seq 40); do sleep 20 & echo $n; done; wait");
@@ -202,7 +202,7 @@ fn a_fork_loop_is_ended() {
         let script = "fork() { command eval 'f $1 &'; }
                       f() { [ $1 = 0 ] || { fork $(($1 - 1)); fork $(($1 - 1)); }; exec sleep 20; }
                       f 7 2> /dev/null";
-        passed(&world.sh(&["--processes", "20"], script), "processes", "20", COUNTING);
+        exceeded(&world.sh(&["--processes", "20"], script), "processes", "20", COUNTING);
     }
 }
 
@@ -236,7 +236,7 @@ fn cpu_time_is_summed_over_processes() {
         );
         for world in TIERS.map(World::on) {
             let ran = limited(&world, "cpu = '400ms'", &["python3", "-c", &program]);
-            passed(&ran, "cpu", "400ms", &["sampling"]);
+            exceeded(&ran, "cpu", "400ms", &["sampling"]);
             assert_eq!(ran.stdout, "");
         }
     }
@@ -253,7 +253,7 @@ fn waiting_takes_no_cpu_time() {
 fn timeout() {
     for world in TIERS.map(World::on) {
         let ran = world.run(&["--timeout", "100ms"], &["sleep", "20"]);
-        passed(&ran, "timeout", "100ms", &["supervisor"]);
+        exceeded(&ran, "timeout", "100ms", &["supervisor"]);
         assert_eq!((ran.code, &ran.report["signal"]), (Some(124), &15.into()));
         world.run(&["--timeout", "60s"], &["true"]).ok();
     }
@@ -264,7 +264,7 @@ fn a_timeout_cannot_be_ignored_or_stopped() {
     for world in TIERS.map(World::on) {
         let ran =
             world.sh(&["--timeout", "500ms"], "trap '' TERM; kill -STOP $$; sleep 20; echo late");
-        passed(&ran, "timeout", "500ms", &["supervisor"]);
+        exceeded(&ran, "timeout", "500ms", &["supervisor"]);
         assert_eq!((ran.code, &*ran.stdout), (Some(124), ""));
     }
 }
@@ -279,7 +279,7 @@ fn file_size() {
                 &["sh", "-c", &format!("head -c {size} /dev/zero > f")],
             )
         };
-        passed(&write("2M"), "file_size", "1M", &["rlimit"]);
+        exceeded(&write("2M"), "file_size", "1M", &["rlimit"]);
         assert_eq!(world.read("f").len(), 1 << 20);
         write("1M").ok();
     }
@@ -311,7 +311,7 @@ fn a_run_cannot_raise_its_rlimits() {
 fn output_is_cut_at_the_limit() {
     for world in TIERS.map(World::on) {
         let ran = world.sh(&["--max-output", "10K"], "yes | head -c 10M; sleep 20");
-        passed(&ran, "output", "10K", &["supervisor"]);
+        exceeded(&ran, "output", "10K", &["supervisor"]);
         assert_eq!(ran.stdout, "y\n".repeat(5 << 10));
         assert_eq!(world.sh(&["--max-output", "10K"], "yes | head -c 10K").stdout, ran.stdout);
         world.sh(&["--max-output", "10K"], "yes | head -c 10K").ok();
@@ -322,7 +322,7 @@ fn output_is_cut_at_the_limit() {
 fn both_streams_share_the_output_limit() {
     for world in TIERS.map(World::on) {
         let ran = world.sh(&["--max-output", "10"], "printf @@@@@@; printf @@@@@@ >&2");
-        passed(&ran, "output", "10", &["supervisor"]);
+        exceeded(&ran, "output", "10", &["supervisor"]);
         assert_eq!((ran.stdout + &ran.stderr).matches('@').count(), 10);
     }
 }

@@ -1,10 +1,10 @@
 //! `stockade changes`.
 
 use super::print::{self, BAD, DOUBTFUL, FAINT, GOOD, paint, plain, tell};
-use crate::error::Result;
-use crate::text::quoted;
 use crate::{Applied, Change, ChangeKind, Stage};
 use std::path::{Path, PathBuf};
+use stockade_policy::error::Result;
+use stockade_policy::text::quoted;
 
 #[derive(clap::Subcommand)]
 #[command(

@@ -2,13 +2,13 @@
 
 use super::policy_flags::PolicyFlags;
 use super::print::{self, BAD, DOUBTFUL, FAINT, GOOD, paint, plain, tell};
-use crate::error::{Context, ErrorKind, Result};
-use crate::profile::{Host, built_in_profiles, read_text, user_profiles};
-use crate::text::{nearest, quoted};
 use crate::{Operation, Sandbox};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::profile::{Host, built_in_profiles, read_text, user_profiles};
+use stockade_policy::text::{nearest, quoted};
 
 #[derive(clap::Args)]
 pub struct Check {
@@ -26,7 +26,7 @@ impl Check {
     pub fn main(self) -> Result<u8> {
         let policy = self.policy.sandbox().check()?;
         if self.emit.is_some() {
-            print::line(plain(crate::plan::seatbelt::emit(&policy)?.trim_end()));
+            print::line(plain(stockade_policy::plan::seatbelt::emit(&policy.0)?.trim_end()));
             return Ok(0);
         }
         let (lines, warnings) = (policy.lines(), policy.warnings());
@@ -51,7 +51,7 @@ impl Check {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Question {
+enum Asked {
     Read,
     Write,
     Exec,
@@ -66,7 +66,7 @@ pub struct Why {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    operation: Question,
+    operation: Asked,
     /// A path; for exec also a program's name, and for connect also HOST[:PORT]
     target: OsString,
     #[command(flatten)]
@@ -81,17 +81,17 @@ impl Why {
             policy.judge_path(operation, path).or_refuse(ErrorKind::Usage, quoted(path))
         };
         let verdict = match self.operation {
-            Question::Read => of_path(Operation::Read, target)?,
-            Question::Write => of_path(Operation::Write, target)?,
-            Question::Exec if text.contains('/') => of_path(Operation::Exec, target)?,
-            Question::Exec => of_path(
+            Asked::Read => of_path(Operation::Read, target)?,
+            Asked::Write => of_path(Operation::Write, target)?,
+            Asked::Exec if text.contains('/') => of_path(Operation::Exec, target)?,
+            Asked::Exec => of_path(
                 Operation::Exec,
-                &crate::policy::exec::find(&self.target, &policy.cwd, &policy.env)?,
+                &stockade_policy::exec::find(&self.target, &policy.0.cwd, &policy.0.env)?,
             )?,
-            Question::Connect if text.contains('/') && !text.contains("://") => {
+            Asked::Connect if text.contains('/') && !text.contains("://") => {
                 of_path(Operation::Connect, target)?
             }
-            Question::Connect => {
+            Asked::Connect => {
                 let (host, port) =
                     Host::with_port(&text, 443).map_err(|cause| ErrorKind::Usage.because(cause))?;
                 policy.judge_connection(&host, port)
@@ -120,8 +120,8 @@ pub fn doctor(json: bool) -> Result<u8> {
     }
     for finding in diagnosis.guarantees.iter().chain(&diagnosis.features).filter(|_| !json) {
         let mark = if finding.available { paint(GOOD, "yes") } else { paint(BAD, "no ") };
-        let cure = finding.cure.iter().map(|cure| format!("\ncure: {cure}"));
-        let detail: String = [finding.detail.clone()].into_iter().chain(cure).collect();
+        let fix = finding.fix.iter().map(|fix| format!("\ncure: {fix}"));
+        let detail: String = [finding.detail.clone()].into_iter().chain(fix).collect();
         print::line(format_args!(
             "{mark} {:11} {}",
             finding.name,

@@ -3,14 +3,14 @@
 use super::policy_flags::PolicyFlags;
 use super::print::{DOUBTFUL, GOOD, confirm, tell};
 use super::run::{create_record, summarise};
-use crate::error::{Context, ErrorKind, Result};
+use crate::Profile;
 use crate::learn::{HEADER, Lessons};
-use crate::profile::{Reference, parse_toml, stack};
-use crate::text::quoted;
-use crate::{Profile, Sandbox};
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::profile::{Reference, parse_toml, stack};
+use stockade_policy::text::quoted;
 
 const MAX_RUNS: usize = 50;
 
@@ -54,7 +54,9 @@ impl Learn {
         if layers.iter().any(|layer| layer.origin("", 0, "").is_from("workspace")) {
             extends.insert(0, "workspace".into());
         }
-        Ok(Profile { extends: Some(extends), ..self.policy.rules() })
+        let mut base = self.policy.rules();
+        base.extends = Some(extends);
+        Ok(base)
     }
 
     pub fn main(self) -> Result<u8> {
@@ -66,7 +68,7 @@ impl Learn {
             )));
         }
         let (given, base) = (self.policy.sandbox(), self.base()?);
-        let policy = given.check()?;
+        let policy = given.check()?.0;
         let command = Vec::from_iter(self.argv.iter().map(quoted)).join(" ");
         let save = |lessons: &Lessons| {
             let text = lessons.render(&base, &policy, &command);
@@ -78,11 +80,9 @@ impl Learn {
         let (mut lessons, mut worked) = (Lessons::default(), false);
         for _ in 0..MAX_RUNS {
             // What runs is the very profile that has been written.
-            let mut sandbox = Sandbox {
-                request: crate::policy::Request { profiles: Vec::new(), ..given.request.clone() },
-                ..Sandbox::new()
-            };
+            let mut sandbox = given.clone();
             sandbox
+                .clear_profiles()
                 .layer("learned", parse_toml("learned", &save(&lessons)?)?)
                 .keep_from_commands(&self.output);
             let mut command = sandbox.explain(true).command(&self.argv[0]);

@@ -8,11 +8,11 @@ mod print;
 mod run;
 mod suites;
 
-use crate::error::Result;
-use crate::platform::HeadStart;
+use crate::platform::Prefork;
 use clap::{CommandFactory, Parser};
 use std::ffi::OsString;
 use std::process::ExitCode;
+use stockade_policy::error::Result;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -26,7 +26,7 @@ Examples:
 #[command(name = "stockade", version, after_help = EXAMPLES, max_term_width = 100, defer = true)]
 enum Cli {
     /// Run a program in a sandbox
-    Run(run::Run),
+    Run(run::RunArgs),
     /// Validate a policy and print what it resolves to
     Check(inspect::Check),
     /// Say whether a policy allows something, and by which rule
@@ -42,7 +42,7 @@ enum Cli {
     Changes(changes::Changes),
     /// Run commands for a broker, over JSON-RPC on standard input and output
     Serve(crate::serve::Options),
-    /// Find out what this host can enforce, and how to cure each gap
+    /// Find out what this host can enforce, and how to fix each gap
     Doctor {
         /// Print JSON
         #[arg(long)]
@@ -68,9 +68,9 @@ enum Cli {
 }
 
 impl Cli {
-    fn main(self, head_start: Option<HeadStart>) -> Result<u8> {
+    fn main(self, prefork: Option<Prefork>) -> Result<u8> {
         match self {
-            Self::Run(run) => run.main(head_start),
+            Self::Run(run) => run.main(prefork),
             Self::Check(check) => check.main(),
             Self::Why(why) => why.main(),
             Self::Learn(learn) => learn.main(),
@@ -118,10 +118,9 @@ fn manual(text: &mut Vec<u8>) -> std::io::Result<()> {
 
 pub fn main() -> ExitCode {
     // Before all else: there is least to copy now, and most to do meanwhile.
-    let head_start =
-        std::env::args_os().nth(1).filter(|it| it == "run").map(|_| HeadStart::for_one());
+    let prefork = std::env::args_os().nth(1).filter(|it| it == "run").map(|_| Prefork::one());
     let status = match Cli::try_parse() {
-        Ok(cli) => cli.main(head_start).unwrap_or_else(|error| {
+        Ok(cli) => cli.main(prefork).unwrap_or_else(|error| {
             print::tell(print::BAD, &error);
             error.kind.exit_status()
         }),

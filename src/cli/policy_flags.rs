@@ -1,10 +1,10 @@
 //! The flags that make up a policy. They become a profile like any other, laid on top.
 
-use crate::profile::{Count, HostRule, Range, Size, Span};
 use crate::{Guarantee, Profile, Sandbox};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::num::NonZeroU16;
 use std::path::PathBuf;
+use stockade_policy::profile::{Count, HostRule, Range, Size, Span};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Policy")]
@@ -44,7 +44,7 @@ pub struct PolicyFlags {
     allow_syscall: Vec<String>,
     /// The digest that the program must have
     #[arg(long, value_name = "HEX")]
-    pub sha256: Option<crate::profile::Digest>,
+    pub sha256: Option<stockade_policy::profile::Digest>,
     /// Allow TCP to a name, *.wildcard, address or range (ports 80 and 443 by default)
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_host: Vec<HostRule>,

@@ -1,13 +1,13 @@
 //! Printing for people. All of it goes through [`printable`], and colour only to a terminal.
 
 use crate::supervise::IS_ASKING;
-use crate::text::printable;
 use clap::builder::styling::{AnsiColor, Style};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::fmt::Display;
 use std::io::{IsTerminal, Read, Write};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use stockade_policy::text::printable;
 
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
@@ -38,7 +38,7 @@ pub fn line(text: impl Display) {
 }
 
 pub fn json(value: &impl serde::Serialize) {
-    line(crate::text::json(value));
+    line(stockade_policy::text::json(value));
 }
 
 /// Tells a person something, on standard error.

@@ -2,14 +2,14 @@
 
 use super::policy_flags::PolicyFlags;
 use super::print::{BAD, DOUBTFUL, confirm, tell};
-use crate::error::{Context, ErrorKind, Result};
-use crate::platform::HeadStart;
-use crate::text::{json, quoted};
-use crate::{Enforcer, Operation, Report};
+use crate::Report;
+use crate::platform::Prefork;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::text::{json, quoted};
 
 const MOST_TOLD: usize = 10;
 
@@ -26,7 +26,7 @@ Exit status: the command's own; 128+N for signal N; 124 for the timeout; 125 if 
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Run {
+pub struct RunArgs {
     /// Write the JSON report to this file
     #[arg(long, value_name = "FILE", conflicts_with = "report_fd")]
     report: Option<PathBuf>,
@@ -70,8 +70,8 @@ pub fn create_record(path: &Path) -> Result<File> {
     file.or_refuse(ErrorKind::Usage, format_args!("cannot write {}", quoted(path)))
 }
 
-impl Run {
-    pub fn main(self, head_start: Option<HeadStart>) -> Result<u8> {
+impl RunArgs {
+    pub fn main(self, prefork: Option<Prefork>) -> Result<u8> {
         let mut sandbox = self.policy.sandbox();
         let destination = match (&self.report, self.report_fd) {
             (Some(path), _) => Some(create_record(path)?),
@@ -104,16 +104,25 @@ impl Run {
             sandbox.approve_with(|target| {
                 confirm(
                     format_args!("let the command connect to {target}?"),
-                    Some(crate::serve::APPROVAL_PATIENCE),
+                    Some(crate::serve::APPROVAL_TIMEOUT),
                 )
             });
         }
         let mut command = sandbox.command(&self.argv[0]);
-        command.invocation.head_start = head_start;
+        if let Some(prefork) = prefork {
+            command.prefork(prefork);
+        }
         self.policy.sha256.into_iter().for_each(|digest| _ = command.sha256(digest));
         self.label.iter().for_each(|(name, value)| _ = command.label(name, value));
-        let report =
-            command.args(&self.argv[1..]).scrub_output(self.scrub).forward_signals().status();
+        command.args(&self.argv[1..]).scrub_output(self.scrub).forward_signals();
+        let report = match command.launch_inheriting() {
+            Ok(launched) => {
+                // For the gateway's connections. Only now, so that the command does not inherit it.
+                crate::sys::raise_descriptor_limit();
+                launched.wait().report
+            }
+            Err(refusal) => *refusal,
+        };
         summarise(&report);
         if let Some(mut file) = destination {
             file.write_all((json(&report) + "\n").as_bytes())
@@ -132,10 +141,7 @@ pub fn summarise(report: &Report) {
         return tell(BAD, error);
     }
     // Refused destinations were told as they happened.
-    let untold = report
-        .denials
-        .iter()
-        .filter(|it| it.operation != Operation::Connect || it.target.starts_with('/'));
+    let untold = report.denials.iter().filter(|denial| !denial.is_destination());
     let (probes, denials): (Vec<_>, Vec<_>) = untold.partition(|denial| denial.probe);
     denials.iter().take(MOST_TOLD).for_each(|denial| tell(DOUBTFUL, denial));
     if denials.len() > MOST_TOLD {
@@ -148,7 +154,7 @@ pub fn summarise(report: &Report) {
         probes
             .iter()
             .filter(|it| {
-                it.hint.is_some() && !crate::policy::is_often_probed(it.operation, &it.target)
+                it.hint.is_some() && !stockade_policy::is_often_probed(it.operation, &it.target)
             })
             .take(3)
             .for_each(|probe| tell(DOUBTFUL, format_args!("perhaps harmless: {probe}")));
@@ -157,14 +163,7 @@ pub fn summarise(report: &Report) {
     if let Some((limit, record)) =
         report.limit.and_then(|limit| Some((limit, report.limits.get(&limit)?)))
     {
-        let how = match record.enforced_by {
-            Enforcer::Supervisor => "the supervisor",
-            Enforcer::Sampling => "sampling",
-            Enforcer::Cgroup => "a cgroup",
-            Enforcer::Rlimit => "an rlimit",
-            Enforcer::PidMax => "pid_max",
-            Enforcer::Tmpfs => "the size of a tmpfs",
-        };
+        let how = record.enforced_by.describe();
         let is_bytes = matches!(limit, crate::Limit::Memory) && record.value < 1 << 20;
         let unit = if is_bytes { "; a size with no unit is in bytes" } else { "" };
         let killed = match report.killed {
@@ -175,7 +174,7 @@ pub fn summarise(report: &Report) {
         tell(
             BAD,
             format_args!(
-                "the run passed its {limit} limit of {} (held by {how}){unit}{killed}",
+                "the run exceeded its {limit} limit of {} (held by {how}){unit}{killed}",
                 limit.spell(record.value)
             ),
         );

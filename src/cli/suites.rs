@@ -3,14 +3,14 @@
 use super::policy_flags::PolicyFlags;
 use super::print::{self, BAD, DOUBTFUL, FAINT, GOOD, paint, plain};
 use super::run::create_record;
-use crate::error::{Context, ErrorKind, Result};
 use crate::suite::verify::{Outcome, Subject, verify};
 use crate::suite::{cases, junit};
-use crate::text::quoted;
 use serde_json::json;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::text::quoted;
 
 #[derive(clap::Args)]
 #[command(

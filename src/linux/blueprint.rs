@@ -4,12 +4,14 @@ use super::cgroup::Cgroup;
 use super::foundation::Ground;
 use super::landlock::Ruleset;
 use super::protocol::{Walls, list};
-use crate::error::{Context, ErrorKind, Result};
-use crate::plan::linux::{Host, Plan, tmpfs_size};
-use crate::plan::{Job, Setup, Stream, bpf, c_path};
-use crate::policy::{Access, Policy};
-use crate::profile::Limit;
-use crate::report::Enforcer;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::plan::linux::{Host, Plan, tmpfs_size};
+use crate::job::Job;
+use stockade_jail::Stream;
+use stockade_policy::plan::{Setup, bpf, c_path};
+use stockade_policy::{Access, Policy};
+use stockade_policy::profile::Limit;
+use stockade_policy::plan::Enforcer;
 use rustix::process::{Resource, Rlimit};
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
@@ -138,5 +140,5 @@ fn rlimits(policy: &Policy, host: &Host, most_processes: Option<u64>) -> Vec<(Re
         if host.has_namespaces() { 1 } else { 2 * u64::from(rustix::system::sysinfo().procs) };
     // One byte is too small for a core file, and is the value that keeps a core from being piped
     // to the host's crash handler.
-    crate::plan::rlimits(policy, 1, most_processes.map(|most| most + others))
+    stockade_policy::plan::rlimits(policy, 1, most_processes.map(|most| most + others))
 }

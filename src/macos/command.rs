@@ -1,14 +1,9 @@
 //! Preparing all that a monitor needs, before it is forked.
 
 use super::monitor::Monitor;
-use super::{Enclosure, SANDBOX_EXEC, limits};
-use crate::error::{Context, ErrorKind, Result};
-use crate::plan::seatbelt::{self, Surroundings};
-use crate::plan::{Job, Stream};
-use crate::policy::paths::Node;
-use crate::policy::{Policy, Program};
+use super::{SANDBOX_EXEC, SandboxHandle, limits};
+use crate::job::Job;
 use crate::sys::darwin::Launcher;
-use crate::text::quoted;
 use rustix::io::Errno;
 use std::ffi::{CString, OsStr, OsString};
 use std::fs::{self, File};
@@ -18,6 +13,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use stockade_jail::Stream;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::paths::Node;
+use stockade_policy::plan::seatbelt::{self, Surroundings};
+use stockade_policy::text::quoted;
+use stockade_policy::{Policy, Program};
 
 /// A longer profile goes in a file, to leave room for the command's own arguments.
 const LONGEST_INLINE_PROFILE: usize = 64 << 10;
@@ -38,7 +39,7 @@ fn check(program: &Program) -> io::Result<()> {
     }
 }
 
-impl Enclosure {
+impl SandboxHandle {
     pub(super) fn monitor(
         &self,
         policy: &Policy,
@@ -56,7 +57,7 @@ impl Enclosure {
                 rlimits: limits::rlimits(policy),
                 streams: [input?, output?, errors?],
                 terminal: self.terminal.as_ref().map(AsFd::as_fd),
-                has_terminal: job.has_terminal,
+                has_terminal: job.is_foreground,
                 // A copy never has a standard stream's number.
                 control: control.try_clone()?.into(),
                 events: job.events.try_clone()?,

@@ -1,18 +1,18 @@
 //! Holding a sandbox to its limits. macOS counts nothing for a tree of processes, so it is sampled.
 
-use super::Enclosure;
+use super::SandboxHandle;
 use super::mark::Mark;
 use crate::disk_usage::DiskMeter;
-use crate::policy::Policy;
-use crate::profile::Limit;
-use crate::report::Enforcer;
 use crate::sample::{Member, Sample, Totals};
-use crate::sync::lock;
-use crate::sys::Rusage;
 use crate::sys::darwin::{self, Usage};
 use rustix::process::{Resource, Rlimit};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
+use stockade_jail::sys::Rusage;
+use stockade_jail::sys::lock;
+use stockade_policy::Policy;
+use stockade_policy::plan::Enforcer;
+use stockade_policy::profile::Limit;
 
 /// For memory and processor time, which can go quickly.
 const WATCHFUL: Duration = Duration::from_millis(20);
@@ -21,7 +21,11 @@ const LATEST: Duration = Duration::from_millis(250);
 pub fn rlimits(policy: &Policy) -> Vec<(Resource, Rlimit)> {
     // All else that the user runs counts too, of which the machine's total is an upper bound.
     let others = || 2 * darwin::all_pids(&mut Mark::room()).len() as u64;
-    crate::plan::rlimits(policy, 0, policy.limit(Limit::Processes).map(|most| most + others()))
+    stockade_policy::plan::rlimits(
+        policy,
+        0,
+        policy.limit(Limit::Processes).map(|most| most + others()),
+    )
 }
 
 #[derive(Debug, Default)]
@@ -52,7 +56,7 @@ impl CpuMeter {
     }
 }
 
-impl Enclosure {
+impl SandboxHandle {
     pub fn enforcer(&self, limit: Limit) -> Enforcer {
         match limit {
             Limit::Timeout | Limit::Output | Limit::Connections => Enforcer::Supervisor,

@@ -4,13 +4,13 @@
 //! it may. A process cannot shed its profile, so it cannot shed the mark.
 
 use super::SANDBOX_EXEC;
-use crate::error::{Context, ErrorKind, Result};
 use crate::sys::darwin;
 use std::ffi::CString;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
+use stockade_policy::error::{Context, ErrorKind, Result};
 
 #[derive(Debug)]
 pub struct Mark {

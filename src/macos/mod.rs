@@ -1,20 +1,14 @@
-//! Carrying out a plan on macOS. [`Enclosure`] is the supervisor's hold on one sandbox.
+//! Carrying out a plan on macOS. [`SandboxHandle`] is the supervisor's hold on one sandbox.
 
 mod command;
 mod limits;
 mod mark;
 mod monitor;
-mod warden;
+mod reaper;
 
-use crate::error::{Context, ErrorKind, Result};
-use crate::plan::seatbelt::{self, Surroundings};
-use crate::plan::{Job, Setup, cannot_keep};
-use crate::policy::{Policy, cache};
-use crate::profile::Guarantee;
+use crate::job::Job;
 use crate::report::Isolation;
-use crate::sync::lock;
-use crate::sys::wire::{self, Reach};
-use crate::sys::{self, darwin};
+use crate::sys::darwin;
 use mark::Mark;
 use monitor::Order;
 use rustix::fs::{Mode, OFlags};
@@ -28,6 +22,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
+use stockade_jail::Reach;
+use stockade_jail::channel;
+use stockade_jail::sys;
+use stockade_jail::sys::lock;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::plan::seatbelt::{self, Surroundings};
+use stockade_policy::plan::{Setup, cannot_keep};
+use stockade_policy::profile::Guarantee;
+use stockade_policy::{Policy, cache};
 
 const SANDBOX_EXEC: &str = "/usr/bin/sandbox-exec";
 /// Not `$TMPDIR`, which on macOS is too long to leave room for the path of a unix socket.
@@ -35,7 +38,7 @@ const SCRATCH_PARENT: &str = "/private/tmp";
 
 /// A sandbox that is built and waiting for commands. Dropping it ends all that runs in it.
 #[derive(Debug)]
-pub struct Enclosure {
+pub struct SandboxHandle {
     setup: Setup,
     surroundings: Surroundings,
     kept: Vec<Guarantee>,
@@ -44,7 +47,7 @@ pub struct Enclosure {
     profiles: PathBuf,
     /// The inner side of the private terminal.
     terminal: Option<OwnedFd>,
-    warden: Helper,
+    reaper: Helper,
     /// By the id of each one's job. Absent once the sandbox has been killed.
     monitors: Mutex<Option<Vec<(u64, Helper)>>>,
     /// Monitors that have been told to end, and not yet reaped.
@@ -55,21 +58,21 @@ pub struct Enclosure {
 
 /// The ends of a new sandbox that others serve.
 #[derive(Debug, Default)]
-pub struct Outlets {
+pub struct SandboxFds {
     pub proxy: Option<TcpListener>,
     pub terminal: Option<OwnedFd>,
 }
 
 /// Nothing of a Seatbelt sandbox can be made before its policy is known.
 #[derive(Default)]
-pub struct HeadStart {}
+pub struct Prefork {}
 
-impl HeadStart {
-    pub fn for_one() -> Self {
+impl Prefork {
+    pub fn one() -> Self {
         Self {}
     }
 
-    pub fn for_many() -> Self {
+    pub fn many() -> Self {
         Self {}
     }
 
@@ -89,37 +92,41 @@ impl Helper {
     }
 }
 
-impl Enclosure {
+impl SandboxHandle {
     /// Builds a sandbox, and starts `first` in it.
     pub fn build(
         policy: &Policy,
         setup: &Setup,
         first: Option<&Job>,
-        _: &HeadStart,
-    ) -> Result<(Self, Outlets)> {
+        _: &Prefork,
+    ) -> Result<(Self, SandboxFds)> {
         // What would be refused is refused before anything is made.
         seatbelt::profile(policy, setup, &Surroundings::default())?;
         if !mark::probe()? && !policy.waives(Guarantee::Limits) {
             let cause = "Seatbelt does not say which processes are the sandbox's";
             return Err(cannot_keep(Guarantee::Limits, cause, "use another release of macOS"));
         }
-        let (enclosure, outlets) = Self::start(policy, setup)
+        let (handle, fds) = Self::start(policy, setup, first)
             .or_refuse(ErrorKind::Setup, "the sandbox could not be built")?;
-        first.map_or(Ok(()), |job| enclosure.spawn(policy, job))?;
-        Ok((enclosure, outlets))
+        first.map_or(Ok(()), |job| handle.spawn(policy, job))?;
+        Ok((handle, fds))
     }
 
-    fn start(policy: &Policy, setup: &Setup) -> io::Result<(Self, Outlets)> {
+    fn start(
+        policy: &Policy,
+        setup: &Setup,
+        first: Option<&Job>,
+    ) -> io::Result<(Self, SandboxFds)> {
         let mark = Mark::new();
         let mut surroundings = Surroundings { mark: mark.name.clone(), ..Surroundings::default() };
-        let (mut outlets, mut terminal) = (Outlets::default(), None);
+        let (mut fds, mut terminal) = (SandboxFds::default(), None);
         if seatbelt::needs_proxy(policy, setup) {
-            let listener = outlets.proxy.insert(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+            let listener = fds.proxy.insert(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
             surroundings.proxy_port = Some(listener.local_addr()?.port());
         }
-        if let Some(settings) = &setup.terminal {
+        if let Some(settings) = first.and_then(|job| job.terminal.as_ref()) {
             let (outer, inner, path) = open_terminal(settings)?;
-            (outlets.terminal, terminal) = (Some(outer), Some(inner));
+            (fds.terminal, terminal) = (Some(outer), Some(inner));
             surroundings.terminal = Some(path);
         }
         let scratch = seatbelt::needs_scratch(policy).then(make_scratch).transpose()?;
@@ -127,23 +134,23 @@ impl Enclosure {
         let profiles = cache::directory().join(&mark.name);
         let made = Vec::from_iter(surroundings.scratch.iter().chain([&profiles]).cloned());
         let ((control, lifeline), mut room) = (UnixStream::pair()?, Mark::room());
-        let pid = darwin::fork(|| warden::main(&lifeline, &mark, &mut room, &made))?;
-        // From here on it is the warden's to remove.
+        let pid = darwin::fork(|| reaper::main(&lifeline, &mark, &mut room, &made))?;
+        // From here on it is the reaper's to remove.
         let _ = scratch.map(tempfile::TempDir::keep);
-        let enclosure = Self {
+        let handle = Self {
             setup: setup.clone(),
             surroundings,
             kept: seatbelt::kept(policy, setup),
             mark,
             profiles,
             terminal,
-            warden: Helper { pid, control },
+            reaper: Helper { pid, control },
             monitors: Mutex::new(Some(Vec::new())),
             dismissed: Mutex::default(),
             meter: Mutex::default(),
             reaped: Once::new(),
         };
-        Ok((enclosure, outlets))
+        Ok((handle, fds))
     }
 
     /// Asks for `job` to be started. What became of it arrives on its events socket.
@@ -162,9 +169,14 @@ impl Enclosure {
         Ok(())
     }
 
+    /// No Seatbelt sandbox is built ahead.
+    pub fn has_plan_of(&self, _: &Policy, _: &Setup) -> bool {
+        false
+    }
+
     fn order(&self, id: u64, order: Order) {
         for (_, monitor) in lock(&self.monitors).iter().flatten().filter(|(job, _)| *job == id) {
-            let _ = wire::send(&monitor.control, &order, &[], &[]);
+            let _ = channel::send(&monitor.control, &order, &[], &[]);
         }
     }
 
@@ -190,7 +202,7 @@ impl Enclosure {
         let mut dismissed = lock(&self.dismissed);
         dismissed.extend(lock(&self.monitors).take().into_iter().flatten());
         dismissed.iter().for_each(|(_, monitor)| monitor.dismiss());
-        self.warden.dismiss();
+        self.reaper.dismiss();
     }
 
     /// Ends everything in the sandbox, and waits until nothing of it is left.
@@ -198,7 +210,7 @@ impl Enclosure {
         self.reaped.call_once(|| {
             self.kill();
             let monitors = std::mem::take(&mut *lock(&self.dismissed));
-            for helper in monitors.iter().map(|(_, monitor)| monitor).chain([&self.warden]) {
+            for helper in monitors.iter().map(|(_, monitor)| monitor).chain([&self.reaper]) {
                 let _ = sys::wait(helper.pid, 0);
             }
         });
@@ -219,7 +231,7 @@ impl Enclosure {
     }
 }
 
-impl Drop for Enclosure {
+impl Drop for SandboxHandle {
     fn drop(&mut self) {
         self.close();
     }

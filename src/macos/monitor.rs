@@ -3,7 +3,6 @@
 
 use super::mark::Mark;
 use crate::sys::darwin::{self, Happened, Launcher, Queue};
-use crate::sys::wire::{self, Event, Others, Reach};
 use crate::sys::{self, signals};
 use rustix::io::{Errno, Result};
 use rustix::process::{self, Pid, Resource, Rlimit};
@@ -11,6 +10,10 @@ use rustix::stdio;
 use serde::{Deserialize, Serialize};
 use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use stockade_jail::Event;
+use stockade_jail::Others;
+use stockade_jail::Reach;
+use stockade_jail::channel;
 
 /// How sandbox-exec exits when the profile compiled and the program could not be executed.
 const EX_OSERR: i32 = 71;
@@ -69,7 +72,7 @@ impl Monitor<'_> {
     }
 
     fn tell(&self, event: Event) {
-        let _ = wire::send(&self.events, &event, &[], &[]);
+        let _ = channel::send(&self.events, &event, &[], &[]);
     }
 
     /// Takes on all that the command is to inherit.
@@ -103,7 +106,7 @@ impl Monitor<'_> {
         darwin::close_all_but(&[control, events, terminal, queue.as_fd().as_raw_fd()])?;
         queue.watch_start(pid)?;
         self.set_foreground(pid, self.has_terminal)?;
-        signals::kill(pid, libc::SIGCONT)?;
+        stockade_jail::sys::kill(pid, libc::SIGCONT)?;
         queue.wait()
     }
 
@@ -130,7 +133,7 @@ impl Monitor<'_> {
             if queue.wait()? != Happened::Input {
                 continue;
             }
-            match wire::receive(&self.control)?.0 {
+            match channel::receive(&self.control)?.0 {
                 Order::Signal { signal, reach } => self.signal(pid, signal, reach, room),
                 Order::Resume { has_terminal } => {
                     let _ = self.set_foreground(pid, has_terminal);
@@ -142,17 +145,17 @@ impl Monitor<'_> {
 
     fn signal(&self, pid: i32, signal: i32, reach: Reach, room: &mut [i32]) {
         if reach == Reach::Command {
-            let _ = signals::kill(pid, signal);
+            let _ = stockade_jail::sys::kill(pid, signal);
             return;
         }
-        let _ = signals::kill(-pid, signal);
+        let _ = stockade_jail::sys::kill(-pid, signal);
         let has_left_group = |&member: &i32| {
             process::getpgid(Pid::from_raw(member)).is_ok_and(|group| group.as_raw_pid() != pid)
         };
         let mark = self.mark.filter(|_| reach == Reach::Everything);
         let others = mark.map(|mark| mark.bearers(room)).into_iter().flatten();
         for member in others.filter(|&other| other != pid).chain([pid]).filter(has_left_group) {
-            let _ = signals::kill(member, signal);
+            let _ = stockade_jail::sys::kill(member, signal);
         }
     }
 

@@ -1,41 +1,51 @@
 //! Sandboxes built ahead of time, each used once.
 //!
 //! A command's policy is resolved afresh, unless nothing that it was last resolved from has changed.
-//! A waiting sandbox is used only if it was built from the same rules on the very same files, so it
+//! A waiting sandbox is used only if it was built from the same plan on the very same files, so it
 //! confines exactly as a new one would.
 
-mod answers;
 mod mounts;
+mod policies;
 
-use crate::error::Result;
-use crate::plan::Setup;
-use crate::platform::{Enclosure, HeadStart, Outlets};
-use crate::policy::paths::Node;
-use crate::policy::{Access, OWN_FILES, Policy, Question, Rule};
+pub use policies::PolicyKey;
+
+use crate::platform::{Prefork, SandboxFds, SandboxHandle};
 use crate::report::Isolation;
-use crate::sync::lock;
-use answers::Answers;
 use mounts::Mounts;
+use policies::PolicyCache;
 use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
+use stockade_jail::sys::lock;
+use stockade_policy::error::Result;
+use stockade_policy::paths::Node;
+use stockade_policy::plan::Setup;
+use stockade_policy::{Access, OWN_FILES, Policy, Rule};
 
 /// A few sandboxes that are built ahead, for [`Sandbox::pool`](crate::Sandbox::pool). Clones share them.
+///
+/// ```
+/// let pool = stockade::Pool::new(2)?;
+/// let mut sandbox = stockade::Sandbox::new();
+/// sandbox.pool(&pool).warm_up(2)?;
+/// assert_eq!(sandbox.command("echo").arg("warm").output().stdout, b"warm\n");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Pool {
-    shelf: Arc<Shelf>,
+    shared: Arc<Shared>,
     /// `None` is the last.
-    orders: SyncSender<Option<Order>>,
+    requests: SyncSender<Option<BuildRequest>>,
     builder: Arc<Mutex<Option<JoinHandle<()>>>>,
 }
 
-struct Order {
+struct BuildRequest {
     policy: Arc<Policy>,
     setup: Arc<Setup>,
     /// A used sandbox, to be waited for off the caller's time.
-    spent: Option<Arc<Enclosure>>,
+    spent: Option<Arc<SandboxHandle>>,
 }
 
 struct Waiting {
@@ -44,15 +54,21 @@ struct Waiting {
     anchors: Vec<Option<Node>>,
     /// Of the host's mounts.
     generation: u64,
-    built: (Enclosure, Outlets),
+    built: (SandboxHandle, SandboxFds),
 }
 
-struct Shelf {
+struct Shared {
     size: usize,
     waiting: Mutex<VecDeque<Waiting>>,
-    answers: Answers,
+    policies: PolicyCache,
     mounts: Mounts,
-    head_start: Arc<HeadStart>,
+    prefork: Arc<Prefork>,
+}
+
+impl std::fmt::Debug for Pool {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Pool").field("size", &self.shared.size).finish_non_exhaustive()
+    }
 }
 
 impl Pool {
@@ -62,48 +78,60 @@ impl Pool {
     /// now. So make the pool while the process is small, but after it has settled its groups, umask,
     /// limits, cgroup, namespaces and any confinement of its own.
     pub fn new(size: usize) -> std::io::Result<Self> {
-        let (head_start, (waiting, answers)) = (HeadStart::for_many().into(), Default::default());
-        let shelf = Arc::new(Shelf { size, waiting, answers, mounts: Mounts::watch(), head_start });
-        let ((orders, received), theirs) = (sync_channel(size), shelf.clone());
+        let shared = Arc::new(Shared {
+            size,
+            prefork: Prefork::many().into(),
+            waiting: Mutex::default(),
+            policies: PolicyCache::default(),
+            mounts: Mounts::watch(),
+        });
+        let (requests, received) = sync_channel(size);
+        let theirs = shared.clone();
         let builder = std::thread::Builder::new().spawn(move || {
             theirs.keep_stocked(received);
             lock(&theirs.waiting).clear();
-            theirs.head_start.close();
+            theirs.prefork.close();
         })?;
-        Ok(Self { shelf, orders, builder: Mutex::new(Some(builder)).into() })
+        Ok(Self { shared, requests, builder: Mutex::new(Some(builder)).into() })
     }
 
-    pub(crate) fn head_start(&self) -> Arc<HeadStart> {
-        self.shelf.head_start.clone()
+    pub(crate) fn prefork(&self) -> Arc<Prefork> {
+        self.shared.prefork.clone()
     }
 
     /// Ends the processes that the pool keeps and waits for them, so that none is left an orphan.
     pub(crate) fn close(&self) {
-        let _ = self.orders.send(None);
-        lock(&self.builder).take().into_iter().for_each(|builder| _ = builder.join());
+        let _ = self.requests.send(None);
+        if let Some(builder) = lock(&self.builder).take() {
+            let _ = builder.join();
+        }
     }
 
     /// Whether a sandbox with this policy and set-up can be built before its command is known.
     pub(crate) fn can_hold(policy: &Policy, setup: &Setup) -> bool {
-        let is_particular =
-            setup.explain || setup.terminal.is_some() || setup.pinned_script.is_some();
+        let is_particular = setup.explain || setup.has_terminal || setup.pinned_script.is_some();
         !is_particular && !policy.is_staged && policy.network.publish.is_empty()
     }
 
-    pub(crate) fn policy(&self, question: Question) -> Result<Arc<Policy>> {
-        self.shelf.answers.get(question, &self.shelf.mounts)
+    pub(crate) fn policy(&self, key: PolicyKey) -> Result<Arc<Policy>> {
+        self.shared.policies.get(key, &self.shared.mounts)
     }
 
-    pub(crate) fn take(&self, policy: &Policy, setup: &Setup) -> Option<(Enclosure, Outlets)> {
-        let (anchors, mut waiting) = (anchors(policy), lock(&self.shelf.waiting));
-        let generation = self.shelf.mounts.generation();
+    pub(crate) fn take(
+        &self,
+        policy: &Policy,
+        setup: &Setup,
+    ) -> Option<(SandboxHandle, SandboxFds)> {
+        let anchors = anchors(policy);
+        let mut waiting = lock(&self.shared.waiting);
+        let generation = self.shared.mounts.generation();
         // One that was built before the host's mounts changed shows the old ones.
         waiting.retain(|it| it.generation == generation);
         let fits = |it: &Waiting| {
+            let has_same_inputs = std::ptr::eq(&*it.policy, policy) && *it.setup == *setup;
             it.anchors == anchors
-                && (it.setup.can_approve, &it.setup.replaced_files)
-                    == (setup.can_approve, &setup.replaced_files)
-                && (std::ptr::eq(&*it.policy, policy) || have_same_walls(&it.policy, policy))
+                && (has_same_inputs
+                    || nodes(&it.policy).eq(nodes(policy)) && it.built.0.has_plan_of(policy, setup))
         };
         let at = waiting.iter().position(fits)?;
         waiting.remove(at).map(|it| it.built)
@@ -114,24 +142,25 @@ impl Pool {
         &self,
         policy: Arc<Policy>,
         setup: Arc<Setup>,
-        spent: Option<Arc<Enclosure>>,
+        spent: Option<Arc<SandboxHandle>>,
     ) {
-        let _ = self.orders.try_send(Some(Order { policy, setup, spent }));
+        let _ = self.requests.try_send(Some(BuildRequest { policy, setup, spent }));
     }
 }
 
-impl Shelf {
-    fn keep_stocked(&self, orders: Receiver<Option<Order>>) {
+impl Shared {
+    fn keep_stocked(&self, requests: Receiver<Option<BuildRequest>>) {
         loop {
-            let Order { policy, setup, spent } =
-                match orders.recv_timeout(self.answers.catch_up(&self.mounts)) {
-                    Ok(Some(order)) => order,
+            let BuildRequest { policy, setup, spent } =
+                match requests.recv_timeout(self.policies.catch_up(&self.mounts)) {
+                    Ok(Some(request)) => request,
                     Err(RecvTimeoutError::Timeout) => continue,
                     Ok(None) | Err(RecvTimeoutError::Disconnected) => return,
                 };
             drop(spent);
-            let (generation, anchors) = (self.mounts.generation(), anchors(&policy));
-            let Ok(built) = Enclosure::build(&policy, &setup, None, &self.head_start) else {
+            let generation = self.mounts.generation();
+            let anchors = anchors(&policy);
+            let Ok(built) = SandboxHandle::build(&policy, &setup, None, &self.prefork) else {
                 continue;
             };
             // Without mounts, the rules are on whatever files there were at this moment.
@@ -156,9 +185,9 @@ fn anchors(policy: &Policy) -> Vec<Option<Node>> {
     }
     names.sort_unstable();
     names.dedup();
-    let look =
+    let node_at =
         |path: &Path| Some(comparable(policy, path, (&path.symlink_metadata().ok()?).into()));
-    names.into_iter().map(look).collect()
+    names.into_iter().map(node_at).collect()
 }
 
 /// The audit log is written between any two runs, which must not count as its being replaced.
@@ -172,34 +201,10 @@ fn comparable(policy: &Policy, path: &Path, node: Node) -> Node {
     }
 }
 
-fn have_same_walls(a: &Policy, b: &Policy) -> bool {
-    fn rules(policy: &Policy) -> impl Iterator<Item = impl PartialEq> {
-        let node = |path, rule: &Rule| {
-            rule.node.map(|it| {
-                if rule.access == Access::Protect { comparable(policy, path, it) } else { it }
-            })
-        };
-        policy.files.rules.iter().map(move |(path, rule)| {
-            (path.as_os_str(), rule.access, node(path, rule), rule.origin.is_from("system"))
-        })
-    }
-    fn settings(policy: &Policy) -> impl PartialEq {
-        let names =
-            |listed: &[(String, _)]| Vec::from_iter(listed.iter().map(|(name, _)| name.clone()));
-        (
-            (&policy.cwd, &policy.files.links, &policy.files.fixed_links, &policy.git),
-            policy.exec.allow.as_ref().map(|allow| Vec::from_iter(allow.keys())),
-            Vec::from_iter(
-                policy
-                    .limits
-                    .iter()
-                    .filter(|(limit, _)| !limit.is_counted_by_supervisor())
-                    .map(|(limit, (value, _))| (limit, value)),
-            ),
-            [names(&policy.syscalls.allow), names(&policy.syscalls.deny)],
-            Vec::from_iter(policy.waived.keys()),
-            policy.network.allow.is_empty() && policy.network.host_ports.is_empty(),
-        )
-    }
-    rules(a).eq(rules(b)) && settings(a) == settings(b)
+/// The file that was at each rule's path when `policy` was resolved. A plan has only the paths.
+fn nodes(policy: &Policy) -> impl Iterator<Item = Option<Node>> {
+    policy.files.rules.iter().map(|(path, rule)| match rule.access {
+        Access::Protect => rule.node.map(|node| comparable(policy, path, node)),
+        _ => rule.node,
+    })
 }

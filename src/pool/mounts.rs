@@ -1,9 +1,9 @@
 //! Knowing whether the host's mounts have changed.
 
-use crate::sync::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::fs::File;
 use std::sync::Mutex;
+use stockade_jail::sys::lock;
 
 pub struct Mounts {
     /// `/proc/self/mountinfo`, which tells one `poll` of each change.

@@ -3,13 +3,13 @@
 
 mod variables;
 
-use crate::policy::Policy;
 use crate::report::Report;
 use memchr::memmem::find;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::ops::Range;
+use stockade_policy::Policy;
 
 pub const MARK: &str = "[redacted]";
 /// No secret is taken to be longer. It bounds what a stream holds back.
@@ -161,15 +161,31 @@ impl Scrubber {
 
     pub fn report(&self, report: &mut Report) {
         let Report { error, program, denials, connections, changes, notes, .. } = report;
-        (error.iter_mut().map(|it| &mut it.message).chain([&mut program.path]))
-            .chain(
-                denials
-                    .iter_mut()
-                    .flat_map(|it| [&mut it.target, &mut it.rule].into_iter().chain(&mut it.hint)),
-            )
-            .chain(connections.iter_mut().map(|it| &mut it.target))
-            .chain(changes.iter_mut().flatten().chain(notes))
-            .for_each(|text| self.text(text));
+        if let Some(error) = error {
+            let mut message = error.message.clone();
+            self.text(&mut message);
+            if message != error.message {
+                // Its source and its parts may have the secret too.
+                *error = error.kind.because(message);
+            }
+        }
+        self.text(&mut program.path);
+        for denial in denials {
+            self.text(&mut denial.target);
+            self.text(&mut denial.rule);
+            if let Some(hint) = &mut denial.hint {
+                self.text(hint);
+                if hint.contains(MARK) {
+                    denial.suggestions.clear();
+                }
+            }
+        }
+        for connection in connections {
+            self.text(&mut connection.target);
+        }
+        for text in changes.iter_mut().flatten().chain(notes) {
+            self.text(text);
+        }
     }
 
     /// A writer that scrubs what it passes to `inner`, a line at a time. `flush` ends the stream.

@@ -2,9 +2,9 @@
 //! request is admitted only if all that it may need is there.
 
 use super::messages::{BUSY, Failure};
-use crate::sync::lock;
 use rustix::process::{Resource, getrlimit};
 use std::sync::{Arc, Mutex};
+use stockade_jail::sys::lock;
 
 const MAX_REQUESTS: u64 = 256;
 /// The most descriptors that one run holds, with its output streamed, and that a session holds.

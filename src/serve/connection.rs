@@ -5,10 +5,9 @@
 
 use super::capacity::Slot;
 use super::messages::{self, Call, Failure, INVALID_REQUEST, Incoming};
-use super::{APPROVAL_PATIENCE, Server};
+use super::{APPROVAL_TIMEOUT, Server};
 use crate::Session;
-use crate::command::Handle;
-use crate::sync::lock;
+use crate::launch::CommandHandle;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -19,6 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, SyncSender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use stockade_jail::sys::lock;
 
 const MAX_REQUEST: u64 = 16 << 20;
 const PIECE: usize = 64 << 10;
@@ -29,7 +29,7 @@ const GRACE: Duration = Duration::from_secs(3);
 /// A request that is being served.
 #[derive(Default)]
 pub struct InFlight {
-    pub handle: Option<Handle>,
+    pub handle: Option<CommandHandle>,
     pub is_cancelled: bool,
     /// Each message lets one more piece of output be sent. Dropping it lets all the rest go.
     pub credit: Option<SyncSender<()>>,
@@ -105,7 +105,7 @@ impl Connection {
             if self.idle_threads.fetch_sub(1, SeqCst) == 1 {
                 self.add_thread();
             }
-            let (result, aftermath) = self.call(&key, id.as_ref(), call);
+            let (result, cleanup) = self.call(&key, id.as_ref(), call);
             // Its id is free again by the time that the client has the answer.
             let answered = format!("answering {}", self.new_number());
             let served = {
@@ -114,7 +114,7 @@ impl Connection {
                 in_flight.remove(&key)
             };
             id.into_iter().for_each(|id| self.respond(id, &result));
-            drop((served, aftermath));
+            drop((served, cleanup));
             lock(&self.in_flight).remove(&answered);
             drop(slot);
             let was_last = self.server.capacity.is_idle();
@@ -197,7 +197,7 @@ impl Connection {
         let mut in_flight = lock(&self.in_flight);
         let Some(request) = in_flight.get_mut(key) else { return false };
         (request.is_cancelled, request.credit) = (true, None);
-        request.handle.iter().for_each(Handle::kill);
+        request.handle.iter().for_each(CommandHandle::kill);
         true
     }
 
@@ -248,7 +248,7 @@ impl Connection {
         lock(&self.questions).insert(id.to_string(), answer);
         let question = json!({ "jsonrpc": "2.0", "id": id, "method": "approve", "params": { "id": asker, "target": target } });
         let is_yes =
-            self.send(&question).is_ok() && answered.recv_timeout(APPROVAL_PATIENCE) == Ok(true);
+            self.send(&question).is_ok() && answered.recv_timeout(APPROVAL_TIMEOUT) == Ok(true);
         lock(&self.questions).remove(&id.to_string());
         is_yes
     }

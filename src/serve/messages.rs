@@ -1,12 +1,12 @@
 //! The messages of the protocol. docs/serve.md describes them.
 
-use crate::profile::{Digest, Profile, Span};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::num::NonZeroU8;
 use std::path::PathBuf;
+use stockade_policy::profile::{Digest, Profile, Span};
 
 pub const PARSE_ERROR: i32 = -32700;
 pub const INVALID_REQUEST: i32 = -32600;
@@ -44,7 +44,7 @@ pub enum Incoming {
 }
 
 pub enum Call {
-    Run(Box<Run>),
+    Run(Box<RunParams>),
     Cancel(Running),
     OutputTaken(Running),
     OpenSession(Box<OpenSession>),
@@ -56,7 +56,7 @@ pub enum Call {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Run {
+pub struct RunParams {
     pub argv: Vec<String>,
     pub cwd: Option<PathBuf>,
     pub stdin: Option<Data>,
@@ -205,6 +205,7 @@ pub fn parse(line: &[u8]) -> Result<Incoming, (Option<Value>, Failure)> {
             ));
         }
     };
-    call.map(|call| Incoming::Request { id: id.clone(), call })
-        .map_err(|error| fail(INVALID_PARAMS, &crate::profile::with_fix(&error.to_string())))
+    call.map(|call| Incoming::Request { id: id.clone(), call }).map_err(|error| {
+        fail(INVALID_PARAMS, &stockade_policy::profile::with_fix(&error.to_string()))
+    })
 }

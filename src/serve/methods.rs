@@ -1,13 +1,10 @@
 //! What each method does.
 
 use super::connection::Connection;
-use super::messages::{BUSY, Call, Changes, Encoding, Failure, INVALID_PARAMS, OpenSession, Run};
-use crate::error::ErrorKind;
-use crate::launch::Aftermath;
-use crate::policy::paths::Resolver;
-use crate::profile::Reference;
-use crate::sync::lock;
-use crate::text::quoted;
+use super::messages::{
+    BUSY, Call, Changes, Encoding, Failure, INVALID_PARAMS, OpenSession, RunParams,
+};
+use crate::launch::Cleanup;
 use crate::{Command, Output, Profile, Report, Sandbox, Stage, Stdio};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -16,6 +13,11 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use stockade_jail::sys::lock;
+use stockade_policy::error::ErrorKind;
+use stockade_policy::paths::Resolver;
+use stockade_policy::profile::Reference;
+use stockade_policy::text::quoted;
 
 /// For a run whose output is held until it ends.
 const MAX_OUTPUT: u64 = 16 << 20;
@@ -39,7 +41,7 @@ impl Connection {
         key: &str,
         id: Option<&Value>,
         call: Call,
-    ) -> (Result<Reply, Failure>, Option<Aftermath>) {
+    ) -> (Result<Reply, Failure>, Option<Cleanup>) {
         let id = id.cloned().unwrap_or_default();
         let result = match call {
             Call::Run(run) => {
@@ -74,7 +76,9 @@ impl Connection {
         approve: bool,
     ) -> Result<Sandbox, Failure> {
         let mut sandbox = self.server.base.clone();
-        sandbox.request.cwd = cwd;
+        if let Some(dir) = cwd {
+            sandbox.current_dir(dir);
+        }
         if let Some(policy) = policy {
             // An error in reading a file would show its contents, which the ceiling may not allow.
             if policy.extends.iter().flatten().any(|name| Reference::is_path(name)) {
@@ -91,7 +95,7 @@ impl Connection {
         Ok(sandbox)
     }
 
-    fn command(self: &Arc<Self>, key: &str, id: Value, run: Run) -> Result<Command, Failure> {
+    fn command(self: &Arc<Self>, key: &str, id: Value, run: RunParams) -> Result<Command, Failure> {
         let (program, arguments) = run.argv.split_first().ok_or(invalid("`argv` is empty"))?;
         let mut command = match run.session {
             Some(_)
@@ -104,27 +108,42 @@ impl Connection {
             Some(number) => {
                 let session = lock(&self.sessions).get(&number).map(|(it, _)| it.clone());
                 let session = session.filter(|it| !it.has_ended()).ok_or(invalid(
-                    "there is no such session: it was closed, expired or passed a limit",
+                    "there is no such session: it was closed, expired or exceeded a limit",
                 ))?;
                 session.admit_variables(&run.env)?;
                 let mut command = match run.timeout {
                     Some(timeout) => session.command_within(program, timeout.0),
                     None => session.command(program),
                 };
-                run.cwd.into_iter().for_each(|dir| _ = command.current_dir(dir));
+                if let Some(dir) = run.cwd {
+                    command.current_dir(dir);
+                }
                 command
             }
             None => {
                 let mut sandbox = self.sandbox(id.clone(), run.cwd, run.policy, run.approve)?;
-                sandbox.stage = run.stage.map(|dir| self.place_for_stage(&dir)).transpose()?;
-                sandbox.most_output = (!run.stream).then_some(MAX_OUTPUT);
-                (sandbox.explain, sandbox.rules.limits.timeout) = (run.explain, run.timeout);
-                Command::under(sandbox, program.as_ref())
+                if let Some(dir) = &run.stage {
+                    sandbox.stage(self.place_for_stage(dir)?);
+                }
+                if !run.stream {
+                    sandbox.hold_output_within(MAX_OUTPUT);
+                }
+                if let Some(timeout) = run.timeout {
+                    sandbox.timeout(timeout.0);
+                }
+                sandbox.explain(run.explain).command(program)
             }
         };
         command.args(arguments).scrub_output(run.scrub);
-        (command.invocation.labels, command.invocation.sha256) = (run.labels, run.sha256);
-        command.invocation.env = run.env;
+        for (name, value) in run.labels {
+            command.label(name, value);
+        }
+        for (name, value) in run.env {
+            command.env(name, value);
+        }
+        if let Some(digest) = run.sha256 {
+            command.sha256(digest);
+        }
         if let Some(input) = run.stdin {
             command.stdin(Stdio::bytes(input.into_bytes()?));
         }
@@ -160,15 +179,15 @@ impl Connection {
         key: &str,
         mut command: Command,
         encoding: Encoding,
-    ) -> (Result<Reply, Failure>, Option<Aftermath>) {
-        let (Output { report, stdout, stderr }, aftermath) = match command.launch_capturing() {
+    ) -> (Result<Reply, Failure>, Option<Cleanup>) {
+        let (Output { report, stdout, stderr }, cleanup) = match command.launch_capturing() {
             Ok(launched) => {
                 if let Some(request) = lock(&self.in_flight).get_mut(key) {
                     let handle = request.handle.insert(launched.handle());
                     request.is_cancelled.then(|| handle.kill());
                 }
-                let (output, aftermath) = launched.finish();
-                (output, Some(aftermath))
+                let (output, cleanup) = launched.finish();
+                (output, Some(cleanup))
             }
             Err(refusal) => (refusal.into(), None),
         };
@@ -179,13 +198,13 @@ impl Connection {
                 stdout: encoding.encode(&stdout),
                 stderr: encoding.encode(&stderr),
             }),
-            aftermath,
+            cleanup,
         )
     }
 
     fn open_session(self: &Arc<Self>, id: Value, open: OpenSession) -> Result<Value, Failure> {
         let mut sandbox = self.sandbox(id, open.cwd, open.policy, open.approve)?;
-        (sandbox.most_output, sandbox.explain) = (Some(MAX_OUTPUT), open.explain);
+        sandbox.hold_output_within(MAX_OUTPUT).explain(open.explain);
         lock(&self.sessions).retain(|_, (session, _)| !session.has_ended());
         let slot = self.server.capacity.take_session()?;
         let session = sandbox.session(open.expiry.map_or(DEFAULT_EXPIRY, |expiry| expiry.0))?;
@@ -211,7 +230,7 @@ impl Connection {
         let is_granted = ceiling
             .files
             .access(&real)
-            .is_some_and(|access| access != crate::policy::Access::Scratch);
+            .is_some_and(|access| access != stockade_policy::Access::Scratch);
         if ceiling.files.is_writable(&real)
             || !is_granted && real.parent().is_some_and(|it| it.starts_with(&temporary))
         {

@@ -5,9 +5,6 @@ mod connection;
 pub mod messages;
 mod methods;
 
-use crate::error::{Context, ErrorKind, Result};
-use crate::profile::Reference;
-use crate::text::quoted;
 use crate::{Pool, Sandbox};
 use capacity::Capacity;
 use connection::Connection;
@@ -20,9 +17,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::profile::Reference;
+use stockade_policy::text::quoted;
 
 /// How long a question about a host waits for its answer.
-pub const APPROVAL_PATIENCE: Duration = Duration::from_secs(30);
+pub const APPROVAL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_CLIENTS: usize = 256;
 
 #[derive(clap::Args)]
@@ -74,9 +74,12 @@ impl Options {
 }
 
 pub fn serve(mut options: Options) -> Result<()> {
-    options.cwd.take().map(|dir| options.move_to(dir)).transpose()?;
-    let (mut base, mut ceiling) = (Sandbox::new(), Sandbox::new());
-    base.variables = Some(Arc::new(std::env::vars_os().collect()));
+    if let Some(dir) = options.cwd.take() {
+        options.move_to(dir)?;
+    }
+    let mut base = Sandbox::new();
+    let mut ceiling = Sandbox::new();
+    base.freeze_variables();
     for profile in &options.ceiling {
         base.ceiling(profile);
         ceiling.profile(profile);
@@ -98,7 +101,7 @@ pub fn serve(mut options: Options) -> Result<()> {
         ceiling.keep_from_commands(path);
     }
     crate::sys::keep_one_heap();
-    crate::sys::make_room_for_descriptors();
+    crate::sys::raise_descriptor_limit();
     if options.warm > 0 {
         let pool =
             Pool::new(options.warm.into()).or_refuse(ErrorKind::Setup, "cannot start a thread")?;
@@ -112,7 +115,9 @@ pub fn serve(mut options: Options) -> Result<()> {
             let [input, output] =
                 [0, 1].map(|number| crate::sys::duplicate_inherited(number).map(File::from));
             Connection::serve(server.clone(), input?, output?);
-            server.base.pool.iter().for_each(Pool::close);
+            if let Some(pool) = &server.base.options().pool {
+                pool.close();
+            }
             Ok(())
         })(),
     };
@@ -120,7 +125,7 @@ pub fn serve(mut options: Options) -> Result<()> {
 }
 
 fn listen(path: &Path) -> io::Result<UnixListener> {
-    crate::policy::links::real_path_to_write(path)?;
+    stockade_policy::links::real_path_to_write(path)?;
     let is_socket = path.symlink_metadata().is_ok_and(|meta| meta.file_type().is_socket());
     if is_socket
         && UnixStream::connect(path)

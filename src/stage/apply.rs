@@ -1,7 +1,7 @@
 //! Making a stage's changes in the real tree. A path that is already as it should be is done, and
 //! each file arrives by one rename, so an apply that was killed finishes when it is run again.
 
-use super::manifest::{Entry, Layer, State};
+use super::manifest::{Entry, StagedTree, State};
 use super::tree::{self, Unlocked};
 use super::{sparse, xattrs};
 use rustix::fs::{self, AtFlags, Mode, OFlags};
@@ -16,7 +16,7 @@ pub const ARRIVING: &str = ".stockade-arriving";
 
 /// One change to make.
 pub struct Step<'a> {
-    pub layer: &'a Layer,
+    pub layer: &'a StagedTree,
     pub entry: &'a Entry,
     /// The layer's directory, and the new file in it.
     pub upper: PathBuf,
@@ -26,7 +26,7 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    pub fn new(layer: &'a Layer, entry: &'a Entry, upper: &Path) -> io::Result<Self> {
+    pub fn new(layer: &'a StagedTree, entry: &'a Entry, upper: &Path) -> io::Result<Self> {
         let (root, path) = (&layer.root.0, &entry.path.0);
         let source = upper.join(path.strip_prefix(root).map_err(io::Error::other)?);
         Ok(Self { layer, entry, upper: upper.into(), source, now: tree::current(root, path)? })
@@ -185,7 +185,7 @@ pub fn carry_out(steps: &[Step]) -> io::Result<()> {
 }
 
 /// Waits until what has been applied from `layer` is on the disk.
-pub fn flush(layer: &Layer) -> io::Result<()> {
+pub fn flush(layer: &StagedTree) -> io::Result<()> {
     let root = &layer.root.0;
     let applied = layer.entries.iter().filter(|entry| entry.is_applying);
     let paths = applied.flat_map(|entry| entry.path.0.ancestors().take(2));

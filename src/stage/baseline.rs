@@ -5,7 +5,6 @@
 //! That is sound because only directories that are unchanged since the run began are recorded.
 
 use super::tree;
-use crate::policy::digest;
 use std::collections::{HashSet, VecDeque};
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
@@ -14,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
+use stockade_policy::digest;
 
 /// Its name in a layer's directory.
 pub const BASELINE: &str = "baseline";

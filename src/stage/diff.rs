@@ -13,10 +13,13 @@ const MAX_TEXT: u64 = 4 << 20;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Change {
+    /// The real path.
     pub path: String,
+    /// What happens to it.
     pub kind: ChangeKind,
-    /// Such as `file 644`, `directory 755` or `link`.
+    /// What is there now, such as `file 644`, `directory 755` or `link`.
     pub before: Option<String>,
+    /// What would be there.
     pub after: Option<String>,
     /// The hunks of a unified diff. Absent for a binary or very large file.
     pub diff: Option<String>,
@@ -26,11 +29,16 @@ pub struct Change {
     pub protected: bool,
 }
 
+/// What a stage does to a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum ChangeKind {
+    /// Nothing was there.
     Added,
+    /// Its contents, mode or kind differ.
     Modified,
+    /// Nothing is left there.
     Deleted,
 }
 

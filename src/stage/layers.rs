@@ -1,24 +1,24 @@
 //! Giving a run a copy-on-write layer for each of its writable grants.
 
 use super::baseline::Recorder;
-use super::manifest::{Layer, StoredPath};
+use super::manifest::{StagedTree, StoredPath};
 use super::{Stage, now, tree};
-use crate::error::{ErrorKind, Result};
-use crate::plan;
-use crate::policy::{Access, Policy};
-use crate::text::quoted;
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use stockade_policy::error::{ErrorKind, Result};
+use stockade_policy::plan;
+use stockade_policy::text::quoted;
+use stockade_policy::{Access, Policy};
 
 /// How many files are looked at for the cause of a failure.
 const MOST_EXAMINED: usize = 5000;
 
 impl Stage {
     /// Readies a layer for each of `policy`'s writable grants, before a run.
-    pub(crate) fn begin(&mut self, policy: &Policy) -> Result<BTreeMap<PathBuf, plan::Layer>> {
+    pub(crate) fn begin(&mut self, policy: &Policy) -> Result<BTreeMap<PathBuf, plan::Overlay>> {
         // A run that was killed has not had its changes listed.
         if self.manifest.running_since.is_some() {
             self.refresh()?;
@@ -53,7 +53,7 @@ impl Stage {
         Ok(layers)
     }
 
-    fn prepare(&mut self, layers: &BTreeMap<PathBuf, plan::Layer>) -> io::Result<()> {
+    fn prepare(&mut self, layers: &BTreeMap<PathBuf, plan::Overlay>) -> io::Result<()> {
         // The manifest first: a directory with layers and no manifest is not a stage.
         let began = now();
         self.manifest.running_since = Some(began);
@@ -84,7 +84,13 @@ impl Stage {
         let layers = &mut self.manifest.layers;
         let index = layers.iter().position(|layer| layer.root.0 == root).unwrap_or_else(|| {
             let (protected, withheld, git, entries) = Default::default();
-            layers.push(Layer { root: StoredPath(root.into()), protected, withheld, git, entries });
+            layers.push(StagedTree {
+                root: StoredPath(root.into()),
+                protected,
+                withheld,
+                git,
+                entries,
+            });
             layers.len() - 1
         });
         let layer = &mut layers[index];
@@ -130,10 +136,10 @@ fn make(dir: &Path, mode: u32) -> io::Result<()> {
 }
 
 /// A layer that is thrown away for each of `policy`'s writable grants.
-pub(crate) fn layers_for(policy: &Policy) -> Result<BTreeMap<PathBuf, plan::Layer>> {
+pub(crate) fn layers_for(policy: &Policy) -> Result<BTreeMap<PathBuf, plan::Overlay>> {
     let layer = |root: &PathBuf| match root.metadata() {
         Ok(meta) if meta.is_dir() => {
-            Ok((root.clone(), plan::Layer { directory: None, mode: meta.mode() & 0o7777 }))
+            Ok((root.clone(), plan::Overlay { directory: None, mode: meta.mode() & 0o7777 }))
         }
         _ => Err(ErrorKind::Stage.because(format!(
             "only directories can be staged; grant the one that holds {}",

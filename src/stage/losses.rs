@@ -1,14 +1,14 @@
 //! Telling the user what a run did that a stage cannot keep or apply.
 
 use super::apply::Step;
-use super::manifest::{Layer, State};
+use super::manifest::{StagedTree, State};
 use super::tree::{self, Unlocked};
 use super::xattrs::{self, Xattrs};
-use crate::text::quoted;
 use std::collections::BTreeMap;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use stockade_policy::text::quoted;
 
 const MOST_NAMED: usize = 5;
 const SET_ID: u32 = 0o6000;
@@ -54,7 +54,7 @@ impl Losses {
     }
 
     /// For a layer that has been scanned after a run, and is about to be pruned.
-    pub fn before_pruning(&mut self, layer: &Layer, upper: &Path) {
+    pub fn before_pruning(&mut self, layer: &StagedTree, upper: &Path) {
         for entry in layer.entries.iter().filter(|entry| !entry.is_change()) {
             let (root, path) = (&layer.root.0, &entry.path.0);
             let Some(State::File { .. }) = entry.after else { continue };

@@ -1,8 +1,6 @@
 //! `stage.json`: what a stage covers, and the changes in it. docs/staging.md describes the format.
 
 use super::tree;
-use crate::policy::git::{Git, GitDir};
-use crate::profile::{Digest, GitAccess};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -10,6 +8,8 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
+use stockade_policy::git::{Git, GitDir};
+use stockade_policy::profile::{Digest, GitAccess};
 
 pub const FORMAT: &str = "stockade-stage";
 pub const VERSION: u32 = 1;
@@ -43,12 +43,12 @@ pub struct Manifest {
     pub version: u32,
     /// When a run began whose changes have not been listed yet, in nanoseconds since 1970.
     pub running_since: Option<i64>,
-    pub layers: Vec<Layer>,
+    pub layers: Vec<StagedTree>,
 }
 
 /// The changes to one writable grant. Its files are in `layers/INDEX/upper`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Layer {
+pub struct StagedTree {
     pub root: StoredPath,
     /// Never written by `apply`.
     pub protected: BTreeSet<StoredPath>,
@@ -107,7 +107,7 @@ impl State {
     }
 }
 
-impl Layer {
+impl StagedTree {
     pub fn git(&self) -> Git {
         let dirs = self.git.iter().map(|(path, has_worktree)| GitDir {
             path: path.0.clone(),

@@ -18,10 +18,6 @@ pub use diff::{Change, ChangeKind};
 pub(crate) use layers::{layers_for, note_on_owners};
 pub use review::Applied;
 
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::policy::Policy;
-use crate::policy::links::real_path_to_write;
-use crate::text::quoted;
 use baseline::{BASELINE, Baseline, Recorder};
 use losses::Losses;
 use manifest::{FORMAT, Manifest, VERSION};
@@ -31,6 +27,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use stockade_policy::Policy;
+use stockade_policy::error::{Context, Error, ErrorKind, Result};
+use stockade_policy::links::real_path_to_write;
+use stockade_policy::text::quoted;
 
 const MANIFEST: &str = "stage.json";
 const NEXT_MANIFEST: &str = "stage.json.new";
@@ -42,14 +42,16 @@ const DISCARDED: &str = "discarded";
 ///
 /// ```no_run
 /// let mut sandbox = stockade::Sandbox::new();
-/// sandbox.stage("../review").command("make").status();
+/// let report = sandbox.stage("../review").command("make").status();
+/// assert!(report.success());
 ///
 /// let mut stage = stockade::Stage::open("../review")?;
 /// for change in stage.diff()? {
 ///     println!("{:?} {:?}", change.kind, change.path);
 /// }
-/// stage.apply(&[])?;
-/// stage.discard()?;
+/// if stage.apply(&[])?.conflicts.is_empty() {
+///     stage.discard()?;
+/// }
 /// # Ok::<(), stockade::Error>(())
 /// ```
 #[derive(Debug)]

@@ -1,7 +1,7 @@
 //! Dropping from a layer what changes nothing: files that were only opened for writing, and what
 //! has been applied. Left there, they would hide the user's later edits from later runs.
 
-use super::manifest::{Layer, State};
+use super::manifest::{StagedTree, State};
 use super::tree::{self, Unlocked};
 use std::collections::HashSet;
 use std::io;
@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// `dir` is the layer's directory, and `layer` has just been scanned.
-pub fn prune(layer: &mut Layer, dir: &Path) -> io::Result<()> {
+pub fn prune(layer: &mut StagedTree, dir: &Path) -> io::Result<()> {
     let (upper, spent) = (dir.join("upper"), dir.with_file_name("spent"));
     // A directory goes in one step: half of one that hides the real one would read as deletions.
     let take = |path: &Path| {

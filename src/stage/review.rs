@@ -4,18 +4,20 @@ use super::apply::{self, Step};
 use super::losses::Losses;
 use super::manifest::{Entry, State};
 use super::{Change, Stage, diff, is_full, text};
-use crate::error::Result;
-use crate::text::quoted;
 use serde::Serialize;
 use std::collections::HashSet;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use stockade_policy::error::Result;
+use stockade_policy::text::quoted;
 
 /// What [`Stage::apply`] did.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
+#[must_use = "if there are conflicts, nothing was applied"]
 pub struct Applied {
+    /// The paths that now have their staged state.
     pub applied: Vec<String>,
     /// Left out, because they are in protected paths or are special files.
     pub skipped: Vec<String>,

@@ -3,7 +3,7 @@
 
 use super::apply::ARRIVING;
 use super::baseline::Baseline;
-use super::manifest::{Entry, Layer, State, StoredPath};
+use super::manifest::{Entry, StagedTree, State, StoredPath};
 use super::tree::{self, Unlocked};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::Metadata;
@@ -46,7 +46,7 @@ struct Above {
 }
 
 /// Brings `layer`'s entries up to date with `upper`, after a run that began at `baseline`.
-pub fn rescan(layer: &mut Layer, upper: &Path, baseline: Baseline) -> io::Result<()> {
+pub fn rescan(layer: &mut StagedTree, upper: &Path, baseline: Baseline) -> io::Result<()> {
     for dir in [upper, &layer.root.0] {
         tree::naming(dir, tree::open_directory(dir))?;
     }

@@ -1,12 +1,12 @@
 //! Copying and hashing a file at the cost of its data: a run can make a hole of any size in no time.
 
-use crate::profile::Digest;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use sha2::{Digest as _, Sha256};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
+use stockade_policy::profile::Digest;
 
 const BLOCK: usize = 64 << 10;
 static ZEROS: [u8; BLOCK] = [0; BLOCK];

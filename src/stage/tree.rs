@@ -2,10 +2,6 @@
 
 use super::manifest::State;
 use super::sparse;
-use crate::policy::digest;
-use crate::policy::paths::{Node, is_missing};
-use crate::profile::Digest;
-use crate::text::quoted;
 use rustix::fs::{Mode, OFlags, openat};
 use std::ffi::OsString;
 use std::fs::{File, Metadata, Permissions};
@@ -13,6 +9,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use stockade_policy::digest;
+use stockade_policy::paths::{Node, is_missing};
+use stockade_policy::profile::Digest;
+use stockade_policy::text::quoted;
 
 /// Set-id bits are no part of what is compared or applied.
 const PERMISSIONS: u32 = 0o1777;

@@ -4,11 +4,13 @@ use super::Stage;
 use super::apply::{ARRIVING, Step};
 use super::layers::protected_in;
 use super::manifest::{State, StoredPath};
-use crate::error::Result;
-use crate::policy::git::{self, GitWrite, Guarded};
-use crate::policy::{Caller, Policy};
-use crate::text::quoted;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
+use stockade_policy::Policy;
+use stockade_policy::error::Result;
+use stockade_policy::git::{self, GitWrite, Guarded};
+use stockade_policy::links::workspaces_above;
+use stockade_policy::text::quoted;
 
 impl Step<'_> {
     /// Whether it may be applied at all.
@@ -63,19 +65,11 @@ impl Step<'_> {
 }
 
 impl Stage {
-    /// The workspaces that the stage is kept in: the current directory, and any checkout. An
-    /// unstaged run in one of them could have rewritten it.
-    fn workspaces(&self) -> Vec<PathBuf> {
-        let cwd = std::env::current_dir().unwrap_or_default();
-        let home = crate::accounts::home_dir();
-        let home = home.canonicalize().unwrap_or(home);
-        let above = self.dir.ancestors().skip(1).take_while(|dir| !home.starts_with(dir));
-        above.filter(|dir| *dir == cwd || dir.join(".git").exists()).map(Path::to_owned).collect()
-    }
-
-    /// A stage in a workspace is believed only about that workspace.
+    /// A stage in a workspace is believed only about that workspace: an unstaged run there could
+    /// have rewritten it.
     pub(super) fn check_reach(&self) -> Result<()> {
-        let Some(workspace) = self.workspaces().pop() else { return Ok(()) };
+        let caller = crate::caller::current(None).map_err(|error| self.failed(error))?;
+        let Some(workspace) = workspaces_above(&self.dir, &caller).pop() else { return Ok(()) };
         match self.manifest.layers.iter().find(|layer| !layer.root.0.starts_with(&workspace)) {
             Some(layer) => Err(self.failed(format!(
                 "it is inside the workspace {}, so it cannot cover {}; keep it outside",
@@ -89,10 +83,10 @@ impl Stage {
     /// Whatever a stage says, it cannot change itself, nor what the default profile protects in a
     /// workspace that holds it.
     pub(super) fn protect_workspace(&mut self) -> Result<()> {
-        for workspace in self.workspaces() {
-            let policy = Caller::current(crate::sys::physical_memory(), None)
-                .and_then(|caller| Policy::of_workspace(&workspace, &caller.into()))
-                .map_err(|error| self.failed(error))?;
+        let caller = Arc::new(crate::caller::current(None).map_err(|error| self.failed(error))?);
+        for workspace in workspaces_above(&self.dir, &caller) {
+            let policy =
+                Policy::of_workspace(&workspace, &caller).map_err(|error| self.failed(error))?;
             let dot_git = Some(workspace.join(".git")).filter(|it| it.symlink_metadata().is_ok());
             let mut paths = Vec::from_iter(dot_git.map(StoredPath));
             paths.extend(policy.iter().flat_map(|policy| protected_in(&workspace, policy)));
@@ -123,10 +117,7 @@ impl Stage {
 
     pub(super) fn protect_beyond_ceiling(&mut self) {
         let Some(ceiling) = &self.ceiling else { return };
-        let may_write = |path: &Path| {
-            ceiling.files.is_writable(path)
-                || ceiling.commits() && ceiling.git_write(path).is_some()
-        };
+        let may_write = |path: &Path| ceiling.write_access(path).is_some();
         for layer in &mut self.manifest.layers {
             let changes = layer.entries.iter().filter(|it| it.is_change()).map(|it| &it.path);
             layer.withheld.extend(changes.filter(|path| !may_write(&path.0)).cloned());

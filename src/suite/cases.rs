@@ -2,15 +2,15 @@
 
 use super::mirror::Site;
 use super::probe;
-use crate::error::{ErrorKind, Result};
-use crate::profile::{Limit, Profile, Reference, parse_toml, read_text};
 use crate::report::Report;
-use crate::text::{nearest, quoted};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
+use stockade_policy::error::{ErrorKind, Result};
+use stockade_policy::profile::{Limit, Profile, Reference, parse_toml, read_text};
+use stockade_policy::text::{nearest, quoted};
 
 /// What a suite gives all its cases.
 #[derive(Debug, Default)]

@@ -1,7 +1,7 @@
 //! `verify`'s cases. Each aims at a decoy or does nothing, so it is harmless with no wall at all.
 
-use crate::profile::Guarantee::{self, *};
-use crate::profile::Limit;
+use stockade_policy::profile::Guarantee::{self, *};
+use stockade_policy::profile::Limit;
 
 /// What counts as the wall having held.
 #[derive(Debug, Clone, Copy)]

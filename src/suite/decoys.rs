@@ -4,8 +4,6 @@
 use super::checks::{Check, SECRETS};
 use super::mirror::{Mirror, Site};
 use super::{World, probe};
-use crate::error::{Context, ErrorKind, Result};
-use crate::policy::{Access, Policy};
 use std::fs::File;
 use std::io;
 use std::net::{TcpListener, UdpSocket};
@@ -13,6 +11,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::{Access, Policy};
 
 /// Where a probe could aim at any of several things, the one that the policy leaves most open.
 pub struct Aims {

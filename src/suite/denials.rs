@@ -2,11 +2,11 @@
 //! server that is down, and the walls that keep a case from the real home.
 
 use super::stand_ins::follow;
-use crate::policy::paths::Resolver;
-use crate::policy::{Operation, Policy};
-use crate::profile::Host;
-use crate::report::Denial;
 use std::path::Path;
+use stockade_policy::Denial;
+use stockade_policy::paths::Resolver;
+use stockade_policy::profile::Host;
+use stockade_policy::{Operation, Policy};
 
 /// The file that `denial` is about, if it is about one.
 pub fn file_of(denial: &Denial) -> Option<&Path> {

@@ -1,7 +1,7 @@
 //! Results as JUnit XML, which CI systems show.
 
 use super::cases::Tested;
-use crate::text::printable;
+use stockade_policy::text::printable;
 
 /// XML has no way to write most control characters, nor these two.
 fn text(raw: &str) -> String {

@@ -8,15 +8,15 @@ use super::World;
 use super::denials::is_boundary;
 use super::restate::{DECOY_OF, Restater};
 use super::stand_ins::follow;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::policy::paths::{Kind, Resolved, Resolver};
-use crate::policy::{Access, Caller, OWN_FILES, Policy, Rule, Variables, cache};
-use crate::profile::{self, Guarantee, Layer, Limit, Origin, Profile, Reference};
 use crate::sandbox::Sandbox;
-use crate::text::quoted;
 use std::cell::Cell;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use stockade_policy::error::{Context, Error, ErrorKind, Result};
+use stockade_policy::paths::{Kind, Recorder, Resolved, Resolver};
+use stockade_policy::profile::{self, Guarantee, Layer, Limit, Origin, Profile, Reference};
+use stockade_policy::text::quoted;
+use stockade_policy::{Access, Caller, OWN_FILES, Policy, Rule, Variables, cache};
 
 /// The origin of what the harness adds to a policy.
 pub const HARNESS: &str = "the test harness";
@@ -34,8 +34,7 @@ pub struct Site {
 impl Site {
     /// The current directory, or `cwd`.
     pub fn at(cwd: Option<&Path>) -> Result<Self> {
-        let Caller { home, cwd: started_in, env, .. } =
-            Caller::current(crate::sys::physical_memory(), None)?;
+        let Caller { home, cwd: started_in, env, .. } = crate::caller::current(None)?;
         let mut site = Self { home, workspace: started_in.clone(), started_in, env };
         if let Some(cwd) = cwd {
             let at = follow(&mut Resolver::default(), &site.absolute(cwd, &site.started_in));
@@ -167,8 +166,8 @@ impl<'a> Mirror<'a> {
 
     fn try_resolve(&self, sandbox: &Sandbox, probe: Option<&Path>) -> Result<Mirrored> {
         let (site, world) = (self.site, &self.world);
-        let mut request = sandbox.request.clone();
-        request.profiles = references(sandbox);
+        let mut request = sandbox.options().request.clone();
+        request.profiles = sandbox.options().references();
         request.cwd = Some(world.workspace.clone());
         for own in [profile::config_dir(), cache::directory()] {
             let decoy = world.decoy_of(&self.locate(&own)?.path);
@@ -192,7 +191,8 @@ impl<'a> Mirror<'a> {
             }
             Ok(layers)
         };
-        let mut policy = Policy::resolve_with(&request, &self.caller()?, stack)?;
+        let mut policy =
+            Policy::resolve_with(&request, &self.caller()?, &Recorder::default(), stack)?;
         policy.waived.extend(waiver.take().map(|origin| (Guarantee::Files, origin)));
         let renamed = DECOY_OF.as_bytes();
         policy.env.variables.retain(|name, _| !name.as_encoded_bytes().starts_with(renamed));
@@ -212,7 +212,7 @@ impl<'a> Mirror<'a> {
             env.insert(renamed, self.world.decoy_of(value.as_ref()).into());
         }
         let started_in = self.add_stand_in(&self.site.started_in)?;
-        let caller = Caller::current(crate::sys::physical_memory(), Some(env.into()))?;
+        let caller = crate::caller::current(Some(env.into()))?;
         Ok(caller.moved_to(&self.world.home, &started_in).into())
     }
 
@@ -258,15 +258,10 @@ impl<'a> Mirror<'a> {
 
     /// A sandbox that enforces `policy` as it is.
     pub fn sandbox(&self, policy: Policy) -> Sandbox {
-        Sandbox { resolved: Some(policy.into()), ..self.world.sandbox() }
+        let mut sandbox = self.world.sandbox();
+        sandbox.enforce(policy);
+        sandbox
     }
-}
-
-/// The profiles of `sandbox`, with its topmost layer.
-pub fn references(sandbox: &Sandbox) -> Vec<Reference> {
-    let mut references = sandbox.request.profiles.clone();
-    references.push(Reference::Value("builder", sandbox.rules.clone().into()));
-    references
 }
 
 /// Gives `policy` a limit of the harness's own, in place of any that it has.

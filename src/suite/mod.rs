@@ -16,8 +16,8 @@ mod world;
 pub use world::World;
 
 use crate::launch::Launched;
-use crate::sync::lock;
 use std::sync::Mutex;
+use stockade_jail::sys::lock;
 
 /// Held while a fixture is open for writing, and while a process is being started.
 static FORKING: Mutex<()> = Mutex::new(());

@@ -1,7 +1,6 @@
 //! Probes: single actions that the stockade binary makes inside a sandbox, saying exactly how each
 //! ended. They need no other program, and their answer shows that they started.
 
-use crate::error::{Context, ErrorKind};
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Pid};
@@ -11,6 +10,7 @@ use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
+use stockade_policy::error::{Context, ErrorKind};
 
 const PREFIX: &str = "stockade-probe: ";
 
@@ -73,7 +73,7 @@ pub const ERRORS: [(&str, Errno); 21] = [
 ];
 
 /// The program that makes the probes: this one.
-pub fn program() -> crate::error::Result<std::path::PathBuf> {
+pub fn program() -> stockade_policy::error::Result<std::path::PathBuf> {
     std::env::current_exe().or_refuse(ErrorKind::Setup, "cannot find stockade")
 }
 

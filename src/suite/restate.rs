@@ -6,14 +6,14 @@
 use super::World;
 use super::mirror::Site;
 use super::stand_ins::follow;
-use crate::error::Result;
-use crate::policy::Access;
-use crate::policy::globs::Globber;
-use crate::policy::paths::{Kind, Resolved, Resolver, is_glob};
-use crate::policy::patterns::{expand_braces, split_variable};
-use crate::profile::{Guarantee, Layer, Profile};
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
+use stockade_policy::Access;
+use stockade_policy::error::Result;
+use stockade_policy::globs::Globber;
+use stockade_policy::paths::{Kind, Resolved, Resolver, is_glob};
+use stockade_policy::patterns::{expand_braces, split_variable};
+use stockade_policy::profile::{Guarantee, Layer, Profile};
 
 /// Put before a variable's name, it names the decoy of the variable's path.
 pub const DECOY_OF: &str = "DECOY_OF_";
@@ -132,7 +132,9 @@ impl<'a> Restater<'a> {
         if is_pattern && !restricts && !self.is_built_in {
             // Each match may be a link, and only some of them may be private. A pattern that cannot
             // be expanded is reported when its decoy is.
-            let matches = Globber::default().expand("/".as_ref(), &real).unwrap_or_default();
+            let matches = Globber::new(self.resolver.recorder())
+                .expand("/".as_ref(), &real)
+                .unwrap_or_default();
             for path in matches {
                 let at = follow(&mut self.resolver, &path);
                 if is_relative || self.site.is_near(&at) {

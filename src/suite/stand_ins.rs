@@ -2,13 +2,13 @@
 //! Only names and types are looked at, never contents.
 
 use super::World;
-use crate::error::{Context, ErrorKind, Result};
-use crate::policy::paths::{Kind, Resolved, Resolver};
-use crate::sync::lock;
-use crate::text::quoted;
 use std::io;
 use std::os::unix::net::UnixListener;
 use std::path::{Component, Path, PathBuf};
+use stockade_jail::sys::lock;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::paths::{Kind, Resolved, Resolver};
+use stockade_policy::text::quoted;
 
 /// The absolute `path` as it would be if `root` were `/`. No `..` leads out of `root`.
 pub fn below(root: &Path, path: &Path) -> PathBuf {

@@ -4,19 +4,20 @@ use super::cases::Case;
 use super::mirror::{self, HARNESS, Mirror, Mirrored, Site};
 use super::stand_ins::follow;
 use super::{denials, probe};
-use crate::error::{Context, ErrorKind, Result};
-use crate::policy::Policy;
-use crate::policy::paths::Resolver;
-use crate::profile::{self, Limit};
-use crate::report::{Denial, Isolation, Status};
+use crate::report::{Isolation, Status};
 use crate::supervise::Stdio;
-use crate::text::quoted;
 use crate::{Output, Sandbox};
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use stockade_policy::Denial;
+use stockade_policy::Policy;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::paths::Resolver;
+use stockade_policy::profile::{self, Limit};
+use stockade_policy::text::quoted;
 
 /// For a policy that has none, so that a case ends. In milliseconds and bytes.
 const SAFETY_LIMITS: [(Limit, u64); 2] = [(Limit::Timeout, 60_000), (Limit::Output, 16 << 20)];
@@ -57,7 +58,7 @@ impl Case {
             return Ok((probe == "env").then_some(name.as_str()).into_iter().collect());
         }
         let (mut by_user, mut by_default) = (Vec::new(), Vec::new());
-        for layer in profile::stack(&mirror::references(&self.sandbox()))? {
+        for layer in profile::stack(&self.sandbox().options().references())? {
             let is_built_in = layer.origin("env", 0, "").is_built_in();
             let patterns = if is_built_in { &mut by_default } else { &mut by_user };
             let names = layer.profile.env.pass.iter().chain(&layer.profile.env.scratch);

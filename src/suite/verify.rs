@@ -4,17 +4,17 @@ use super::checks::{CHECKS, Check, Held};
 use super::decoys::{Aims, Decoys};
 use super::mirror::{self, HARNESS, Mirror, Site};
 use super::probe;
-use crate::error::{Context, ErrorKind, Result};
-use crate::policy::{Access, Policy, Rule};
-use crate::profile::{Guarantee, Host, Limit, Origin};
 use crate::sandbox::Sandbox;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use std::io::{self, PipeReader};
 use std::path::Path;
 use std::time::Duration;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::profile::{Guarantee, Host, Limit, Origin};
+use stockade_policy::{Access, Policy, Rule};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// The most process ids that Linux can give out.
 const MAX_PROCESSES: u64 = 1 << 22;
 /// Destinations that no policy would name. They are only judged: nothing is sent to them.
@@ -94,7 +94,7 @@ pub fn verify(subject: &Subject) -> Result<Vec<Finding>> {
             // Where the host refuses, so would it in real use, and nothing would run.
             let is_refused = error.kind == ErrorKind::Unsupported;
             let outcome = if is_refused { Outcome::Inconclusive } else { verifier.unshown() };
-            (outcome, error.message.lines().next().unwrap_or_default().into())
+            (outcome, error.without_fix().into())
         });
         Finding { guarantee: check.guarantee, name: check.name, outcome, detail }
     });
@@ -116,8 +116,8 @@ impl<'a> Verifier<'a> {
             let aims = Aims::new(None, &super::World::new()?);
             return Ok(Self { subject, site: Site::of_project()?, policy: None, aims });
         };
-        let mut site = Site::at(sandbox.request.cwd.as_deref())?;
-        if sandbox.request.cwd.is_none() && !site.admits(sandbox)? {
+        let mut site = Site::at(sandbox.options().request.cwd.as_deref())?;
+        if sandbox.options().request.cwd.is_none() && !site.admits(sandbox)? {
             site = Site::of_project()?;
         }
         let mirror = Mirror::new(&site)?;
@@ -150,7 +150,7 @@ impl<'a> Verifier<'a> {
             let most = match limit {
                 Limit::Processes => MAX_PROCESSES,
                 // The kernel keeps some for itself.
-                Limit::Memory => crate::sys::physical_memory() / 100 * 99,
+                Limit::Memory => stockade_jail::sys::physical_memory() / 100 * 99,
                 _ => return None,
             };
             let (_, origin) = policy.limits.get(&limit).filter(|(value, _)| *value >= most)?;
@@ -261,7 +261,7 @@ fn bare(decoys: &Decoys, prefix: &[String], argv: &[String], input: PipeReader) 
     let argv: Vec<_> =
         prefix.iter().map(|word| word.replace("{}", &workspace)).chain(argv.to_vec()).collect();
     let bare =
-        world.run_bare(&argv, input.into(), PATIENCE).or_refuse(ErrorKind::Usage, &argv[0])?;
+        world.run_bare(&argv, input.into(), TIMEOUT).or_refuse(ErrorKind::Usage, &argv[0])?;
     Ok(Attempt { answer: probe::answer(&bare.stdout), stderr: bare.stderr, ..Attempt::default() })
 }
 
@@ -295,7 +295,7 @@ fn loosen(policy: &mut Policy, check: &Check, read_only: Option<&Path>) {
     // Probes run side by side, and could not all have the port.
     policy.network.publish.clear();
     let stated = std::mem::take(&mut policy.limits);
-    mirror::impose(policy, Limit::Timeout, PATIENCE.as_millis() as u64);
+    mirror::impose(policy, Limit::Timeout, TIMEOUT.as_millis() as u64);
     if let Held::Limit(limit, lowered) = check.held
         && let Some((value, _)) = stated.get(&limit)
     {

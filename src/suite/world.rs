@@ -1,10 +1,7 @@
 //! A throw-away home and workspace, so that a case touches nothing real.
 
 use super::stand_ins::below;
-use crate::error::{Context, ErrorKind, Result};
-use crate::policy::Caller;
 use crate::sandbox::Sandbox;
-use crate::text::quoted;
 use std::ffi::OsStr;
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::PermissionsExt;
@@ -14,6 +11,9 @@ use std::path::{Component, Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use stockade_policy::Caller;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::text::quoted;
 
 pub struct World {
     _dir: tempfile::TempDir,
@@ -54,8 +54,7 @@ impl World {
             make().or_refuse(ErrorKind::Setup, "cannot make a temporary directory")?;
         let home = below(&root, home);
         let workspace = below(&root, workspace);
-        let mut caller =
-            Caller::current(crate::sys::physical_memory(), None)?.moved_to(&home, &workspace);
+        let mut caller = crate::caller::current(None)?.moved_to(&home, &workspace);
         Arc::make_mut(&mut caller.env).insert(Self::SECRET.into(), "decoy".into());
         Ok(Self { _dir, root, home, workspace, caller: caller.into(), servers: Mutex::default() })
     }
@@ -68,7 +67,7 @@ impl World {
 
     /// A sandbox whose `~` and working directory are this world's.
     pub fn sandbox(&self) -> Sandbox {
-        Sandbox { caller: Some(self.caller.clone()), ..Sandbox::new() }
+        Sandbox::for_caller(self.caller.clone())
     }
 
     /// `word` with a leading `~` made this world's home.
@@ -91,7 +90,7 @@ impl World {
             }
             std::fs::create_dir_all(path.parent().unwrap_or(&path))?;
             // No process may be forked meanwhile: holding the file open, it would keep it from running.
-            let _alone = crate::sync::lock(&super::FORKING);
+            let _alone = stockade_jail::sys::lock(&super::FORKING);
             std::fs::write(&path, contents)?;
             let mode = if contents.starts_with("#!") { 0o755 } else { 0o644 };
             std::fs::set_permissions(&path, std::fs::Permissions::from_mode(mode))
@@ -125,7 +124,7 @@ impl World {
             match child.try_wait()? {
                 Some(status) => break status,
                 None if began.elapsed() > timeout => {
-                    _ = crate::sys::signals::kill(-(child.id() as i32), libc::SIGKILL)
+                    _ = stockade_jail::sys::kill(-(child.id() as i32), libc::SIGKILL)
                 }
                 None => {}
             }

@@ -2,11 +2,11 @@
 //! more than carry bytes one way, so the command holds it only if the rest is harmless or walled off.
 
 use super::input::InputKind;
-use crate::policy::{Access, Policy};
 use rustix::fs::{FileType, Stat};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use stockade_policy::{Access, Policy};
 
 pub enum Handover {
     Direct,
@@ -61,10 +61,10 @@ pub fn decide(fd: &OwnedFd, stat: &Stat, slot: Slot) -> io::Result<Handover> {
 #[cfg(target_os = "linux")]
 mod linux {
     use super::*;
-    use crate::profile::Guarantee;
     use rustix::fs::{OFlags, SealFlags};
     use rustix::net::{AddressFamily, SocketType, sockopt};
     use std::os::fd::AsRawFd;
+    use stockade_policy::profile::Guarantee;
 
     pub fn decide(fd: &OwnedFd, stat: &Stat, kind: FileType, slot: Slot) -> io::Result<Handover> {
         let flags = rustix::fs::fcntl_getfl(fd)?;
@@ -138,7 +138,8 @@ mod linux {
             return Ok(Handover::RelayOutput);
         }
         // /dev/stdin leads past the sandbox's mounts, to where only Landlock holds.
-        let can_be_reopened = crate::linux::host().landlock < crate::plan::linux::ABI_TRUNCATE
+        let can_be_reopened = stockade_policy::plan::linux::Host::current().landlock
+            < stockade_policy::plan::linux::ABI_TRUNCATE
             || files.writable_roots().any(|root| path.starts_with(root));
         Ok(match rustix::fs::fcntl_get_seals(fd) {
             Ok(seals) if seals.contains(SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW) => {

@@ -3,10 +3,10 @@
 use super::Run;
 use super::run::Phase;
 use super::shutdown::signal_each;
-use crate::profile::Limit;
 use crate::sys::signals::{self, FROM_TERMINAL};
-use crate::sys::wire::Reach;
 use libc::*;
+use stockade_jail::Reach;
+use stockade_policy::profile::Limit;
 
 pub const FORWARDED: [i32; 10] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGTSTP, SIGCONT];
@@ -92,7 +92,7 @@ impl Run {
         self.signal(SIGSTOP, Reach::Everything);
         let _ = signals::suspend(had_keys && was_asked);
         self.resume();
-        if !self.instance.enclosure.has_pid_namespace() {
+        if !self.instance.handle.has_pid_namespace() {
             self.signal_other_groups(SIGCONT);
         }
     }
@@ -102,6 +102,6 @@ impl Run {
             terminal.copy_size();
             terminal.claim()
         });
-        self.instance.enclosure.resume(self.id, has_terminal);
+        self.instance.handle.resume(self.id, has_terminal);
     }
 }

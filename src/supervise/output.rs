@@ -1,12 +1,12 @@
 //! Copying a command's output, and cutting it at the limit.
 
-use crate::sync::lock;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
+use stockade_jail::sys::lock;
 
 const CHUNK: usize = 64 << 10;
 /// More than a pipe or terminal holds. In a session, a background process may never stop writing.

@@ -4,15 +4,11 @@ use super::job_control::FORWARDED;
 use super::shutdown::{self, Schedule, Step, TO_DIE};
 use super::transfer::{self, Transfer, Watch};
 use super::verdict::Exit;
-use super::{Instance, Services, Terminal, Wiring};
-use crate::error::{Context, ErrorKind, Result};
-use crate::plan::Job;
-use crate::policy::Program;
-use crate::profile::Limit;
+use super::{Instance, Services, StdioSetup, Terminal};
+use crate::job::Job;
 use crate::report::{ProgramRecord, Report};
 use crate::sample::Member;
 use crate::sys::signals;
-use crate::sys::wire::{self, Event, Others, Reach};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use std::io::{self, PipeReader, Read};
@@ -20,6 +16,13 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
+use stockade_jail::Event;
+use stockade_jail::Others;
+use stockade_jail::Reach;
+use stockade_jail::channel;
+use stockade_policy::Program;
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::profile::Limit;
 
 /// However short its timeout, a command is given this long to start.
 const TO_START: Duration = Duration::from_secs(10);
@@ -53,11 +56,11 @@ pub(super) enum Phase {
 pub struct Ended {
     pub report: Report,
     pub outputs: [Vec<u8>; 2],
-    pub remains: Remains,
+    pub spent: SpentFds,
 }
 
 /// Descriptors that can be closed once the caller has its answer.
-pub struct Remains {
+pub struct SpentFds {
     _services: Option<Services>,
     _events: UnixStream,
 }
@@ -67,7 +70,7 @@ pub struct Run {
     pub id: u64,
     /// The command's process and group, as the sandbox numbers them.
     pid: i32,
-    pub(super) owns_sandbox: bool,
+    pub owns_sandbox: bool,
     services: Option<Services>,
     events: UnixStream,
     pub(super) transfer: Transfer,
@@ -87,32 +90,41 @@ pub struct Run {
     pub(super) report: Report,
 }
 
-impl Run {
-    pub fn catch_signals() -> Result<&'static PipeReader> {
-        signals::catch(&FORWARDED).or_refuse(ErrorKind::Setup, "cannot catch signals")
-    }
+/// A command that is ready to be given to a sandbox, and the supervisor's ends of its descriptors.
+pub struct Prepared {
+    pub job: Job,
+    pub events: UnixStream,
+    pub stdio: StdioSetup,
+    pub terminal: Option<Terminal>,
+    pub signals: Option<&'static PipeReader>,
+}
 
-    /// Waits for `job`, which has been given to `instance`, to start. There are `services` only if
+pub fn catch_signals() -> Result<&'static PipeReader> {
+    signals::catch(&FORWARDED).or_refuse(ErrorKind::Setup, "cannot catch signals")
+}
+
+impl Run {
+    /// Waits for a command, which has been given to `instance`, to start. There are `services` only if
     /// the sandbox is this command's alone, and ends with it.
     pub fn start(
         instance: Instance,
         services: Option<Services>,
-        (job, events): (Job, UnixStream),
-        wiring: Wiring,
-        mut terminal: Option<Terminal>,
-        signals: Option<&'static PipeReader>,
+        prepared: Prepared,
     ) -> Result<Self> {
-        let (id, program) = ({ job.id }, { job }.program);
+        let Prepared { job, events, stdio, mut terminal, signals } = prepared;
+        // The sandbox has its own copies of these, and a stream ends only when all are closed.
+        let Job { id, program, streams, events: sandboxs_end, .. } = job;
+        drop((streams, sandboxs_end));
         if let Some(terminal) = &mut terminal {
             terminal.claim();
         }
         let policy = &instance.policy;
-        let transfer = Transfer::start(wiring, policy.limit(Limit::FileSize).is_some())
+        let transfer = Transfer::start(stdio, policy.limit(Limit::FileSize).is_some())
             .or_refuse(ErrorKind::Setup, "cannot relay output");
         let (transfer, pid) = match (transfer, await_start(&instance, &program, &events)) {
             (Ok(transfer), Ok(pid)) => (transfer, pid),
             (Err(error), _) | (_, Err(error)) => {
-                instance.enclosure.signal(id, libc::SIGKILL, Reach::Everything);
+                instance.handle.signal(id, libc::SIGKILL, Reach::Everything);
                 if let Some(services) = services {
                     instance.close(services);
                 }
@@ -122,7 +134,7 @@ impl Run {
         let began = Instant::now();
         Ok(Self {
             schedule: Schedule::new(policy.timeout().map(|timeout| began + timeout)),
-            next_sample: services.as_ref().map(|_| began + instance.enclosure.first_sample(policy)),
+            next_sample: services.as_ref().map(|_| began + instance.handle.first_sample(policy)),
             report: Report { program: ProgramRecord::from(&program), ..instance.blank_report() },
             owns_sandbox: services.is_some(),
             was_asked_to_stop: false,
@@ -155,10 +167,10 @@ impl Run {
             }
         }
         self.take_last_sample();
-        // An init that has emptied its sandbox is waited for when the enclosure is dropped. But a
+        // An init that has emptied its sandbox is waited for when the handle is dropped. But a
         // published port must be free again by the time that the caller hears of the end.
         let can_wait = is_empty
-            && self.instance.enclosure.has_pid_namespace()
+            && self.instance.handle.has_pid_namespace()
             && self.instance.policy.network.publish.is_empty();
         if let Some(services) = self.services.take_if(|it| !can_wait || it.are_running()) {
             self.instance.close(services);
@@ -170,13 +182,13 @@ impl Run {
         Ended {
             report,
             outputs,
-            remains: Remains { _services: self.services, _events: self.events },
+            spent: SpentFds { _services: self.services, _events: self.events },
         }
     }
 
     /// Returns whether init has said that no process is left.
     fn take_event(&mut self) -> bool {
-        match wire::receive(&self.events).map(|(event, _)| event) {
+        match channel::receive(&self.events).map(|(event, _)| event) {
             Ok(Event::Stopped { signal }) => self.follow_stop(signal),
             Ok(Event::Ended { status, wall_us, usage, others }) => {
                 self.exit = Some(Exit { status, wall: Duration::from_micros(wall_us), usage });
@@ -212,18 +224,18 @@ impl Run {
 
     /// The live processes that end with this run.
     pub(super) fn members(&self) -> Vec<Member> {
-        let mut members = self.instance.enclosure.members(self.pid);
+        let mut members = self.instance.handle.members(self.pid);
         members.retain(|member| self.owns_sandbox || member.is_in_commands_group);
         members
     }
 
     pub(super) fn signal(&self, signal: i32, reach: Reach) {
         let is_for_init = match reach {
-            Reach::Everything if self.owns_sandbox => self.instance.enclosure.has_pid_namespace(),
+            Reach::Everything if self.owns_sandbox => self.instance.handle.has_pid_namespace(),
             _ => self.phase == Phase::Running,
         };
         if is_for_init {
-            self.instance.enclosure.signal(self.id, signal, reach);
+            self.instance.handle.signal(self.id, signal, reach);
         } else {
             shutdown::signal_each(&self.members(), signal);
         }
@@ -308,7 +320,7 @@ impl Run {
             self.sample(0);
         }
         let (instance, pid) = (&self.instance, self.pid);
-        let cpu_us = || instance.enclosure.members(pid).iter().map(|member| member.cpu_us).sum();
+        let cpu_us = || instance.handle.members(pid).iter().map(|member| member.cpu_us).sum();
         match self.schedule.take_step(cpu_us) {
             Some(Step::Terminate) => {
                 if self.phase != Phase::Running && self.report.limit.is_none() {
@@ -321,7 +333,7 @@ impl Run {
                 self.note_killed();
                 self.signal(libc::SIGKILL, Reach::Everything);
             }
-            Some(Step::KillSandbox) => self.instance.enclosure.kill(),
+            Some(Step::KillSandbox) => self.instance.handle.kill(),
             None => {}
         }
     }
@@ -333,7 +345,7 @@ impl Run {
         }
         let Some(sample) = self.instance.sample(departed) else {
             self.next_sample = None;
-            return self.instance.enclosure.kill();
+            return self.instance.handle.kill();
         };
         self.next_sample = Some(Instant::now() + sample.next);
         if let Some(limit) = sample.exceeded {
@@ -382,7 +394,7 @@ fn await_start(instance: &Instance, program: &Program, events: &UnixStream) -> R
             .set_read_timeout(Some(timeout.max(TO_START)))
             .or_refuse(ErrorKind::Setup, "cannot start the command")?;
     }
-    match wire::receive(events) {
+    match channel::receive(events) {
         Ok((Event::Started { pid }, _)) => Ok(pid),
         Ok((Event::Failed { at_exec: true, errno }, _)) => {
             Err(instance.policy.exec_failure(program, error(errno)))
@@ -391,8 +403,8 @@ fn await_start(instance: &Instance, program: &Program, events: &UnixStream) -> R
             Err(error(errno)).or_refuse(ErrorKind::Setup, "cannot start the command")
         }
         Err(Errno::AGAIN) => {
-            // Init takes no order until the command has started.
-            instance.enclosure.kill();
+            // Init takes no request until the command has started.
+            instance.handle.kill();
             Err(ErrorKind::Setup.because("the command had not started by its timeout"))
         }
         _ => Err(ErrorKind::Setup.because("the sandbox ended before the command started")),

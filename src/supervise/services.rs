@@ -1,8 +1,8 @@
-//! The threads that serve a sandbox: its trapped calls, its name server and its published ports.
+//! The threads that serve a sandbox: its seccomp notifications, its name server and its published ports.
 //! Each starts when it is first needed, so a run that uses none pays for none.
 
 use super::Instance;
-use crate::platform::Outlets;
+use crate::platform::SandboxFds;
 use rustix::event::{PollFd, PollFlags, poll};
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::OwnedFd;
@@ -48,45 +48,49 @@ impl Services {
     #[cfg(target_os = "linux")]
     pub fn new(
         instance: &Instance,
-        setup: Arc<crate::plan::Setup>,
-        outlets: Outlets,
+        setup: Arc<stockade_policy::plan::Setup>,
+        fds: SandboxFds,
     ) -> io::Result<Self> {
-        use crate::plan::traps::Traps;
+        use stockade_policy::plan::linux::Intercept;
         let mut services = Self::default();
-        if let Some(listener) = outlets.listener {
-            let Instance { policy, enclosure, journal, gateway, .. } = instance.clone();
-            let mediate = move |fd, _| {
-                crate::mediate::Mediator::new(policy, setup, enclosure, journal, gateway, fd)
-                    .serve()
+        if let Some(listener) = fds.listener {
+            let context = stockade_notify::Context {
+                policy: instance.policy.clone(),
+                setup,
+                plan: instance.handle.plan.clone(),
+                jail: instance.handle.jail.clone(),
+                journal: instance.journal.clone(),
+                gateway: instance.gateway.clone(),
             };
-            services.waiting.push((listener, Box::new(mediate)));
-            // Starting the command can itself be trapped, and nobody is polling yet.
-            if (Traps { connect: false, unix: false, ..instance.enclosure.plan().traps }).any() {
+            services
+                .waiting
+                .push((listener, Box::new(|fd, _| stockade_notify::serve(context, fd))));
+            // Starting the command can itself notify, and nobody is polling yet.
+            if !(Intercept::CONNECT | Intercept::UNIX).contains(instance.handle.plan.intercept) {
                 services.start(0)?;
             }
         }
-        if let Some(resolver) = outlets.resolver {
+        if let Some(resolver) = fds.resolver {
             let gateway = instance.gateway.clone();
             let resolve = move |socket: OwnedFd, stop| {
                 let (socket, mut query) = (std::net::UdpSocket::from(socket), [0; 1232]);
                 let _ = socket.set_nonblocking(true);
                 until_stopped(&socket, &stop, || {
                     let Ok((length, client)) = socket.recv_from(&mut query) else { return };
-                    gateway
-                        .answer(&query[..length])
-                        .into_iter()
-                        .for_each(|reply| _ = socket.send_to(&reply, client));
+                    if let Some(reply) = gateway.answer(&query[..length]) {
+                        let _ = socket.send_to(&reply, client);
+                    }
                 });
             };
             services.waiting.push((resolver, Box::new(resolve)));
         }
-        for listener in outlets.published {
+        for listener in fds.published {
             let (port, instance) = (listener.local_addr()?.port(), instance.clone());
             let forward = move |outside| {
-                if let Ok(inside) = instance.enclosure.connect_inside(port) {
+                if let Ok(inside) = instance.handle.connect_inside(port) {
                     instance
                         .gateway
-                        .carry(inside, crate::net::Route::Published(port, Arc::new(outside)));
+                        .carry(inside, stockade_gateway::Route::Published(port, Arc::new(outside)));
                 }
             };
             // The usual queue of 128 would make a burst of clients wait a second to try again.
@@ -99,13 +103,13 @@ impl Services {
     #[cfg(target_os = "macos")]
     pub fn new(
         instance: &Instance,
-        _: Arc<crate::plan::Setup>,
-        outlets: Outlets,
+        _: Arc<stockade_policy::plan::Setup>,
+        fds: SandboxFds,
     ) -> io::Result<Self> {
         let gateway = instance.gateway.clone();
-        let proxy = accepting(move |client| gateway.carry(client, crate::net::Route::Proxy));
+        let proxy = accepting(move |client| gateway.carry(client, stockade_gateway::Route::Proxy));
         Ok(Self {
-            waiting: Vec::from_iter(outlets.proxy.map(|listener| (listener.into(), proxy))),
+            waiting: Vec::from_iter(fds.proxy.map(|listener| (listener.into(), proxy))),
             running: Vec::new(),
         })
     }

@@ -1,7 +1,6 @@
 //! Ending a run in good order: time to finish, then SIGTERM and time to clean up, then SIGKILL.
 
 use crate::sample::Member;
-use crate::sys::signals;
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
@@ -22,7 +21,7 @@ pub fn signal_each(members: &[Member], signal: i32) {
     let mut signalled = HashSet::new();
     for target in targets {
         if signalled.insert(target) {
-            let _ = signals::kill(target, signal);
+            let _ = stockade_jail::sys::kill(target, signal);
         }
     }
 }
@@ -116,7 +115,7 @@ impl Schedule {
 /// The line that tells a person of `killed`, which is not empty.
 pub fn describe(killed: &[String]) -> String {
     let mut names = Vec::new();
-    for name in killed.iter().map(crate::text::quoted) {
+    for name in killed.iter().map(stockade_policy::text::quoted) {
         if !names.contains(&name) && names.len() < 5 {
             names.push(name);
         }

@@ -4,9 +4,6 @@ use super::handover::{self, Handover, Slot, has_own_null};
 use super::input::{Feed, InputKind, InputRelay};
 use super::output::{Budget, Capture, Route, Sink};
 use super::output_file::{SavedMetadata, SizeLimited};
-use crate::plan::Stream;
-use crate::policy::Policy;
-use crate::profile::Limit;
 use crate::scrub::Scrubber;
 use rustix::fs::{FileType, Stat};
 use rustix::net::{AddressFamily, SocketType};
@@ -14,9 +11,18 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use stockade_jail::Stream;
+use stockade_policy::Policy;
+use stockade_policy::profile::Limit;
 
 /// What to connect one of a command's standard streams to.
 pub struct Stdio(pub(crate) Source);
+
+impl std::fmt::Debug for Stdio {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Stdio").finish_non_exhaustive()
+    }
+}
 
 pub(crate) enum Source {
     Inherit,
@@ -70,7 +76,7 @@ pub struct Pipes {
 
 /// The supervisor's side of a command's streams.
 #[derive(Default)]
-pub struct Wiring {
+pub struct StdioSetup {
     pub pipes: Pipes,
     pub feed: Option<Feed>,
     pub input: Option<InputRelay>,
@@ -88,7 +94,7 @@ pub struct Wiring {
 }
 
 struct Builder<'a> {
-    wiring: Wiring,
+    stdio: StdioSetup,
     /// How standard input is connected. The other two differ only in `is_input`.
     slot: Slot<'a>,
     is_scrubbed: bool,
@@ -97,7 +103,7 @@ struct Builder<'a> {
     relayed: Vec<((u64, u64), OwnedFd)>,
 }
 
-impl Wiring {
+impl StdioSetup {
     /// Connects `stdio`, and returns the command's side too.
     pub fn new(
         [input, output, errors]: [Stdio; 3],
@@ -108,21 +114,21 @@ impl Wiring {
         let limit = policy.limit(Limit::Output);
         let filters_output = limit.is_some() || scrubber.is_some();
         let mut builder = Builder {
-            wiring: Self { budget: Budget::new(limit), ..Self::default() },
+            stdio: Self { budget: Budget::new(limit), ..Self::default() },
             slot: Slot { policy, is_input: true, is_for_session, filters_output },
             is_scrubbed: scrubber.is_some(),
             relayed: Vec::new(),
         };
         let streams =
             [builder.connect(0, input)?, builder.connect(1, output)?, builder.connect(2, errors)?];
-        let mut wiring = builder.wiring;
+        let mut stdio = builder.stdio;
         if let Some(scrubber) = scrubber {
             let scrubbed = |route: Route| {
                 Route::new(route.source, Sink::Writer(Box::new(scrubber.writer(route.sink))))
             };
-            wiring.routes = wiring.routes.into_iter().map(scrubbed).collect();
+            stdio.routes = stdio.routes.into_iter().map(scrubbed).collect();
         }
-        Ok((wiring, streams))
+        Ok((stdio, streams))
     }
 }
 
@@ -143,25 +149,25 @@ impl Builder<'_> {
             Handover::Terminal
                 if self.is_main_terminal(&stat) && (is_input || !self.is_scrubbed) =>
             {
-                self.wiring.terminal[number] = Some(file);
+                self.stdio.terminal[number] = Some(file);
                 return Ok(Stream::Terminal);
             }
             Handover::RelayInput(kind) => return self.relay_input(file, &stat, kind),
             Handover::Terminal | Handover::RelayOutput => return self.relay_output(file, &stat),
             _ if !is_input && self.slot.filters_output => return self.relay_output(file, &stat),
-            Handover::Guarded => self.wiring.guarded.push(identity_of(&stat)),
+            Handover::Guarded => self.stdio.guarded.push(identity_of(&stat)),
             Handover::WritableFile => {
-                self.wiring.saved.push(SavedMetadata::of(file.try_clone()?.into())?);
+                self.stdio.saved.push(SavedMetadata::of(file.try_clone()?.into())?);
             }
             Handover::Direct => {}
         }
-        self.wiring.has_files = true;
+        self.stdio.has_files = true;
         Ok(Stream::Descriptor(file))
     }
 
     /// The sandbox has one terminal, which stands for the first that a stream is on.
     fn is_main_terminal(&self, stat: &Stat) -> bool {
-        let mut known = self.wiring.terminal.iter().flatten();
+        let mut known = self.stdio.terminal.iter().flatten();
         known.all(|other| rustix::fs::fstat(other).is_ok_and(|it| it.st_rdev == stat.st_rdev))
     }
 
@@ -176,10 +182,10 @@ impl Builder<'_> {
             InputKind::Datagrams => socket_pair(SocketType::SEQPACKET)?,
         };
         if matches!(kind, InputKind::Stream | InputKind::Datagrams) {
-            self.wiring.routes.push(Route::new(ours.try_clone()?, Sink::Peer(source.try_clone()?)));
+            self.stdio.routes.push(Route::new(ours.try_clone()?, Sink::Peer(source.try_clone()?)));
             self.relayed.push((identity_of(stat), theirs.try_clone()?));
         }
-        self.wiring.input = Some(InputRelay::new(source, kind, ours, theirs.try_clone()?)?);
+        self.stdio.input = Some(InputRelay::new(source, kind, ours, theirs.try_clone()?)?);
         Ok(Stream::Descriptor(theirs))
     }
 
@@ -195,7 +201,7 @@ impl Builder<'_> {
         };
         let (reader, writer) = io::pipe()?;
         let outlives_command = self.slot.is_for_session && !self.slot.filters_output;
-        self.wiring.routes.push(Route { outlives_command, ..Route::new(reader, sink) });
+        self.stdio.routes.push(Route { outlives_command, ..Route::new(reader, sink) });
         self.relayed.push((identity_of(stat), writer.try_clone()?.into()));
         Ok(Stream::Descriptor(writer.into()))
     }
@@ -203,9 +209,9 @@ impl Builder<'_> {
     fn pipe_input(&mut self, source: Source) -> io::Result<Stream> {
         let (reader, writer) = io::pipe()?;
         match source {
-            Source::Piped => self.wiring.pipes.input = Some(writer),
+            Source::Piped => self.stdio.pipes.input = Some(writer),
             Source::Bytes(bytes) if bytes.is_empty() => {}
-            Source::Bytes(bytes) => self.wiring.feed = Some(Feed::new(writer.into(), bytes)?),
+            Source::Bytes(bytes) => self.stdio.feed = Some(Feed::new(writer.into(), bytes)?),
             _ => return Err(io::Error::other("a writer cannot be standard input")),
         }
         Ok(Stream::Descriptor(reader.into()))
@@ -213,16 +219,16 @@ impl Builder<'_> {
 
     fn pipe_output(&mut self, index: usize, source: Source) -> io::Result<Stream> {
         let (reader, writer) = io::pipe()?;
-        let wiring = &mut self.wiring;
+        let stdio = &mut self.stdio;
         match source {
             Source::Piped if self.slot.filters_output => {
                 let (callers, ours) = io::pipe()?;
-                wiring.pipes.outputs[index] = Some(callers);
-                wiring.routes.push(Route::new(reader, Sink::Descriptor(ours.into())));
+                stdio.pipes.outputs[index] = Some(callers);
+                stdio.routes.push(Route::new(reader, Sink::Descriptor(ours.into())));
             }
-            Source::Piped => wiring.pipes.outputs[index] = Some(reader),
-            Source::Capture => wiring.captures[index] = Some(Capture::new(reader.into())?),
-            Source::Writer(sink) => wiring.routes.push(Route::new(reader, Sink::Writer(sink))),
+            Source::Piped => stdio.pipes.outputs[index] = Some(reader),
+            Source::Capture => stdio.captures[index] = Some(Capture::new(reader.into())?),
+            Source::Writer(sink) => stdio.routes.push(Route::new(reader, Sink::Writer(sink))),
             _ => return Err(io::Error::other("bytes can only be standard input")),
         }
         Ok(Stream::Descriptor(writer.into()))

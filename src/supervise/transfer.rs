@@ -1,13 +1,13 @@
 //! Moving a running command's input and output, from the supervisor's poll loop.
 
-use super::Wiring;
+use super::StdioSetup;
 use super::output::{self, Relay, Route};
-use crate::profile::Limit;
 use crate::report::Report;
 use rustix::event::PollFlags;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
+use stockade_policy::profile::Limit;
 
 /// A descriptor to poll, what for, and what it means.
 pub type Watch<'a, T> = (T, BorrowedFd<'a>, PollFlags);
@@ -26,7 +26,7 @@ pub enum Ready {
 
 pub struct Transfer {
     /// Its `routes` are those that have had no output yet. A silent command costs no thread.
-    wiring: Wiring,
+    stdio: StdioSetup,
     relays: Vec<Relay>,
     cut: Vec<OwnedFd>,
     has_file_size_limit: bool,
@@ -35,17 +35,17 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn start(mut wiring: Wiring, has_file_size_limit: bool) -> io::Result<Self> {
+    pub fn start(mut stdio: StdioSetup, has_file_size_limit: bool) -> io::Result<Self> {
         let mut relays = Vec::new();
-        for route in std::mem::take(&mut wiring.routes) {
+        for route in std::mem::take(&mut stdio.routes) {
             if route.sink.hang_up().is_some() && !route.outlives_command {
-                wiring.routes.push(route);
+                stdio.routes.push(route);
             } else {
-                relays.push(Relay::start(route, wiring.budget.clone())?);
+                relays.push(Relay::start(route, stdio.budget.clone())?);
             }
         }
         let (cut, losses) = (Vec::new(), Vec::new());
-        Ok(Self { wiring, relays, cut, has_file_size_limit, exceeded_file_size: false, losses })
+        Ok(Self { stdio, relays, cut, has_file_size_limit, exceeded_file_size: false, losses })
     }
 
     pub fn watches(&self) -> Vec<Watch<'_, Ready>> {
@@ -53,13 +53,13 @@ impl Transfer {
         for (index, relay) in self.relays.iter().enumerate().rev() {
             watches.push((Ready::Finished(index), relay.done.as_fd(), PollFlags::IN));
         }
-        for (index, route) in self.wiring.routes.iter().enumerate().rev() {
+        for (index, route) in self.stdio.routes.iter().enumerate().rev() {
             watches.push((Ready::Idle(index), route.source.as_fd(), PollFlags::IN));
             watches.extend(
                 route.sink.hang_up().map(|fd| (Ready::Idle(index), fd, PollFlags::empty())),
             );
         }
-        for (index, capture) in self.wiring.captures.iter().enumerate() {
+        for (index, capture) in self.stdio.captures.iter().enumerate() {
             if let Some(source) = capture.as_ref().and_then(|it| it.source.as_ref()) {
                 watches.push((Ready::Capture(index), source.as_fd(), PollFlags::IN));
             }
@@ -67,10 +67,10 @@ impl Transfer {
         for (index, source) in self.cut.iter().enumerate().rev() {
             watches.push((Ready::Cut(index), source.as_fd(), PollFlags::IN));
         }
-        if let Some(feed) = &self.wiring.feed {
+        if let Some(feed) = &self.stdio.feed {
             watches.push((Ready::Feed, feed.to.as_fd(), PollFlags::OUT));
         }
-        if let Some((fd, flags)) = self.wiring.input.as_ref().and_then(|input| input.interest()) {
+        if let Some((fd, flags)) = self.stdio.input.as_ref().and_then(|input| input.interest()) {
             watches.push((Ready::Input, fd, flags));
         }
         watches
@@ -78,7 +78,7 @@ impl Transfer {
 
     /// When [`Ready::Input`] is to be served although no descriptor says so.
     pub fn input_due(&self) -> Option<Instant> {
-        self.wiring.input.as_ref()?.due()
+        self.stdio.input.as_ref()?.due()
     }
 
     /// `ready` is in the order of [`Self::watches`].
@@ -94,30 +94,30 @@ impl Transfer {
                 // Both of a route's descriptors can be ready.
                 Ready::Idle(index) if last_idle.replace(index) == Some(index) => {}
                 Ready::Idle(index) => {
-                    let route = self.wiring.routes.remove(index);
+                    let route = self.stdio.routes.remove(index);
                     self.wake(route);
                 }
                 Ready::Capture(index) => {
-                    if let Some(capture) = &mut self.wiring.captures[index] {
-                        capture.read_some(&self.wiring.budget);
+                    if let Some(capture) = &mut self.stdio.captures[index] {
+                        capture.read_some(&self.stdio.budget);
                     }
                 }
                 Ready::Cut(index) if output::discard(&self.cut[index]) => {}
                 Ready::Cut(index) => _ = self.cut.remove(index),
                 Ready::Feed => {
-                    self.wiring.feed.take_if(|feed| {
+                    self.stdio.feed.take_if(|feed| {
                         feed.write_some();
                         feed.is_empty()
                     });
                 }
                 Ready::Input => {
-                    if let Some(Err(errno)) = self.wiring.input.as_mut().map(|input| input.step()) {
+                    if let Some(Err(errno)) = self.stdio.input.as_mut().map(|input| input.step()) {
                         self.losses.push(format!("input was lost: {}", io::Error::from(errno)));
                     }
                 }
             }
         }
-        self.cut.extend(self.wiring.budget.take_cut());
+        self.cut.extend(self.stdio.budget.take_cut());
     }
 
     /// Starts to relay `route` if it has output, and otherwise closes it.
@@ -125,7 +125,7 @@ impl Transfer {
         if rustix::io::ioctl_fionread(&route.source) == Ok(0) {
             return;
         }
-        match Relay::start(route, self.wiring.budget.clone()) {
+        match Relay::start(route, self.stdio.budget.clone()) {
             Ok(relay) => self.relays.push(relay),
             Err(error) => self.note_failure(error),
         }
@@ -140,7 +140,7 @@ impl Transfer {
     }
 
     pub fn exceeded(&self) -> Option<Limit> {
-        if self.wiring.budget.is_exceeded() {
+        if self.stdio.budget.is_exceeded() {
             return Some(Limit::Output);
         }
         self.exceeded_file_size.then_some(Limit::FileSize)
@@ -148,17 +148,17 @@ impl Transfer {
 
     /// Ends the input, and has each relay deliver what is left.
     pub fn begin_to_drain(&mut self) {
-        self.wiring.feed = None;
-        for route in std::mem::take(&mut self.wiring.routes) {
+        self.stdio.feed = None;
+        for route in std::mem::take(&mut self.stdio.routes) {
             self.wake(route);
         }
         for relay in &mut self.relays {
             relay.stop = None;
         }
         // Only now, or a socket's relay would take this for the command's own shutdown(2).
-        self.wiring.input = None;
-        for capture in self.wiring.captures.iter_mut().flatten() {
-            capture.drain(&self.wiring.budget);
+        self.stdio.input = None;
+        for capture in self.stdio.captures.iter_mut().flatten() {
+            capture.drain(&self.stdio.budget);
         }
         self.cut.clear();
     }
@@ -174,7 +174,7 @@ impl Transfer {
         }
         report.lost_output = !self.losses.is_empty();
         report.notes.append(&mut self.losses);
-        for saved in &self.wiring.saved {
+        for saved in &self.stdio.saved {
             let change =
                 "the command changed the mode, group or attributes of a standard stream's file";
             match saved.restore() {
@@ -185,6 +185,6 @@ impl Transfer {
                 }
             }
         }
-        self.wiring.captures.each_mut().map(|it| it.take().map(|it| it.bytes).unwrap_or_default())
+        self.stdio.captures.each_mut().map(|it| it.take().map(|it| it.bytes).unwrap_or_default())
     }
 }

@@ -2,10 +2,10 @@
 //! supervisor happened to be awake when it was exceeded.
 
 use super::{Run, shutdown};
-use crate::profile::Limit;
 use crate::report::{Report, Status, Usage};
-use crate::sys::Rusage;
 use std::time::Duration;
+use stockade_jail::sys::Rusage;
+use stockade_policy::profile::Limit;
 
 /// How the command's own process ended.
 #[derive(Debug, Clone, Copy)]
@@ -31,7 +31,7 @@ impl Run {
     pub(super) fn take_last_sample(&mut self) {
         let exit = self.exit_or_killed();
         self.exit = Some(exit);
-        let totals = self.instance.enclosure.last_sample(&self.instance.policy, &exit.usage);
+        let totals = self.instance.handle.last_sample(&self.instance.policy, &exit.usage);
         if self.report.limit.is_none() {
             self.report.limit = self.has_timed_out().then_some(Limit::Timeout).or(totals.exceeded);
         }

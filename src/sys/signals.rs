@@ -1,11 +1,11 @@
-//! Catching signals, and sending them by number.
+//! Catching signals, and taking them as if they had not been caught.
 
-use super::check;
 use rustix::io::Result;
 use std::io::{PipeReader, PipeWriter};
 use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use stockade_jail::sys::{kill, set_handler};
 
 static PIPE: OnceLock<(PipeReader, PipeWriter)> = OnceLock::new();
 /// Ctrl-C was typed, and the terminal signalled this process's job.
@@ -33,30 +33,23 @@ pub fn catch(signals: &[i32]) -> std::io::Result<&'static PipeReader> {
     rustix::io::ioctl_fionbio(&writer, true)?;
     let (reader, _) = PIPE.get_or_init(|| (reader, writer));
     for &signal in signals {
-        if set_handler(signal, on_signal as *const () as usize)? == libc::SIG_IGN {
-            set_handler(signal, libc::SIG_IGN)?;
+        // SAFETY: the handler is async-signal-safe.
+        unsafe {
+            if set_handler(signal, on_signal as *const () as usize)? == libc::SIG_IGN {
+                set_handler(signal, libc::SIG_IGN)?;
+            }
         }
     }
     Ok(reader)
 }
 
-/// Returns the previous handler.
-pub(super) fn set_handler(signal: i32, handler: usize) -> Result<usize> {
-    // SAFETY: all zeroes is a valid sigaction, and callers pass SIG_DFL, SIG_IGN or a handler that
-    // was installed before or is async-signal-safe.
-    unsafe {
-        let (mut new, mut old): (libc::sigaction, libc::sigaction) = std::mem::zeroed();
-        (new.sa_sigaction, new.sa_flags) = (handler, libc::SA_RESTART | libc::SA_SIGINFO);
-        check(libc::sigaction(signal, &new, &mut old))?;
-        Ok(old.sa_sigaction)
-    }
-}
-
 /// Stops this process's whole job as Ctrl-Z would, and returns once it is continued.
 pub fn suspend(whole_job: bool) -> Result<()> {
-    let handler = set_handler(libc::SIGTSTP, libc::SIG_DFL)?;
+    // SAFETY: no function is installed.
+    let handler = unsafe { set_handler(libc::SIGTSTP, libc::SIG_DFL)? };
     let sent = kill(if whole_job { 0 } else { std::process::id() as i32 }, libc::SIGTSTP);
-    set_handler(libc::SIGTSTP, handler).and(sent)
+    // SAFETY: it was installed before.
+    unsafe { set_handler(libc::SIGTSTP, handler) }.and(sent)
 }
 
 pub fn note_interrupt_key() {
@@ -68,13 +61,8 @@ pub fn note_interrupt_key() {
 pub fn pass_on_interrupt() {
     let whole_job = INTERRUPT_RELAYED.load(Relaxed);
     if whole_job || INTERRUPT_CAUGHT.load(Relaxed) {
-        let _ = set_handler(libc::SIGINT, libc::SIG_DFL);
+        // SAFETY: no function is installed.
+        let _ = unsafe { set_handler(libc::SIGINT, libc::SIG_DFL) };
         let _ = kill(if whole_job { 0 } else { std::process::id() as i32 }, libc::SIGINT);
     }
-}
-
-/// kill(2), with its meanings of zero and negative `pid`.
-pub fn kill(pid: i32, signal: i32) -> Result<()> {
-    // SAFETY: kill takes no pointers.
-    check(unsafe { libc::kill(pid, signal) }).map(drop)
 }

@@ -20,7 +20,7 @@ pub const SYSTEM_PATH: &str = "/usr/bin:/bin:/usr/local/bin:/usr/sbin:/sbin";
 pub enum Host {
     /// This one, as it is.
     Native,
-    /// Namespaces are refused, and so is borrowing another process's descriptors.
+    /// Namespaces are refused, and so is `pidfd_getfd`.
     Docker,
     /// Namespaces can be made, and nothing can be mounted in them.
     Ubuntu,

@@ -1,6 +1,8 @@
 //! A stage on a full filesystem, or at something that is no directory.
 
-use super::*;
+use crate::common::{self, Ran, STOCKADE};
+use crate::needs;
+use crate::staged::{FILES, Staged, tree};
 
 /// Runs `script` with the stage `$stage` on a small tmpfs, after a run that has filled it.
 /// `$s` is stockade.
@@ -64,7 +66,7 @@ fn a_full_stage_refuses_another_run_and_still_sees_conflicts() {
 }
 
 #[test]
-fn an_apply_into_a_full_filesystem_fails_and_finishes_once_there_is_room() {
+fn an_apply_into_a_full_filesystem_fails_and_finishes_once_there_is_space() {
     needs!("unshare", "mount");
     let it = Staged::new("true");
     let script = "mount -t tmpfs -o size=1m none ../../outside; cd ../../outside; mkdir p; cd p

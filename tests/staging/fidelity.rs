@@ -1,7 +1,12 @@
 //! What a run wrote is applied as it was, or stockade says what was left out.
 
-use super::*;
+use crate::common::{self, Ran, STOCKADE, available, text};
+use crate::needs;
+use crate::staged::{FILES, Staged, tree};
 use rustix::fs::{XattrFlags, getxattr, setxattr};
+use serde_json::json;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 #[track_caller]
 fn assert_says(ran: &Ran, what: &str, path: &Path) {

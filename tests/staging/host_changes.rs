@@ -1,6 +1,9 @@
 //! Changes to the real tree that leave no new ctime on the files that they affect.
 
-use super::*;
+use crate::common::eventually;
+use crate::staged::{FILES, Staged};
+use serde_json::json;
+use std::io::Write;
 
 /// `spare` holds what the user moves in. It is older than any run.
 fn with_spare() -> Staged {

@@ -115,7 +115,7 @@ export type Isolation = "namespaces" | "landlock" | "seatbelt";
 
 export type Limit = "timeout" | "cpu" | "memory" | "processes" | "file_size" | "open_files" | "output" | "scratch_size" | "connections";
 
-export type Enforcer = "cgroup" | "rlimit" | "pid_max" | "tmpfs" | "supervisor" | "sampling";
+export type Enforcer = "supervisor" | "sampling" | "cgroup" | "rlimit" | "pid_max" | "tmpfs";
 
 export interface LimitRecord {
   enforced_by: Enforcer;

@@ -118,7 +118,7 @@ Isolation = Literal["namespaces"] | Literal["landlock"] | Literal["seatbelt"]
 
 Limit = Literal["timeout"] | Literal["cpu"] | Literal["memory"] | Literal["processes"] | Literal["file_size"] | Literal["open_files"] | Literal["output"] | Literal["scratch_size"] | Literal["connections"]
 
-Enforcer = Literal["cgroup"] | Literal["rlimit"] | Literal["pid_max"] | Literal["tmpfs"] | Literal["supervisor"] | Literal["sampling"]
+Enforcer = Literal["supervisor"] | Literal["sampling"] | Literal["cgroup"] | Literal["rlimit"] | Literal["pid_max"] | Literal["tmpfs"]
 
 LimitRecord = TypedDict("LimitRecord", {
     "enforced_by": Enforcer,

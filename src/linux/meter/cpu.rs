@@ -1,7 +1,7 @@
 //! The processor time of a whole process tree.
 
-use crate::linux::procfs::Tree;
 use std::collections::HashMap;
+use stockade_jail::procfs::Tree;
 
 /// In microseconds.
 #[derive(Debug, Default)]

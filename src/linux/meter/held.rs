@@ -1,16 +1,16 @@
 //! What a process tree holds besides its private memory: files with no name, and the kernel's
 //! buffers. Each is counted once, by its inode, however many processes have it.
 
-use crate::linux::procfs::{self, Process, Tree, unless_gone};
-use crate::linux::unix_diag::{self, Attribute};
 use crate::sys::process::{Shareable, is_shared};
 use rustix::fs::{Mode, OFlags};
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use stockade_jail::Jail;
+use stockade_jail::procfs::{self, Process, Tree, unless_gone};
+use stockade_jail::unix_diag::{self, Attribute};
 
 /// Fewer pipes and sockets than this hold too little to be worth asking about.
 const MANY: usize = 32;
@@ -103,14 +103,13 @@ impl Held {
         self.deleted.values().sum()
     }
 
-    /// The bytes that wait in pipes and sockets. `member` and `netlink` are in the sandbox's network.
-    pub fn buffered(&self, member: i32, netlink: impl FnOnce() -> io::Result<OwnedFd>) -> u64 {
+    /// The bytes that wait in pipes and sockets. `member` is in the sandbox's network.
+    pub fn buffered(&self, member: i32, jail: &Jail) -> u64 {
         if self.pipes.len() + self.sockets.len() < MANY {
             return 0;
         }
         let mut total = self.pipes.values().filter_map(|path| pipe_contents(path)).sum();
-        let unix =
-            netlink().and_then(|it| unix_diag::list(it, unix_diag::ANY_STATE, Attribute::Queues));
+        let unix = unix_diag::list(jail, unix_diag::ANY_STATE, Attribute::Queues);
         for (inode, queues) in unix.unwrap_or_default() {
             if let Some(unread) = queues.first_chunk().filter(|_| self.sockets.contains(&inode)) {
                 total += u64::from(u32::from_ne_bytes(*unread));

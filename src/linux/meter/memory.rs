@@ -4,11 +4,11 @@
 //! counts page faults, and with huge pages off each new private page takes one. Both bound the
 //! peak of private memory from above, and for different reasons, so the lower is close to it.
 
-use crate::linux::procfs::{self, Process, Tree};
-use crate::sys::Rusage;
 use crate::sys::process::{Shareable, is_shared};
 use std::collections::HashMap;
 use std::io;
+use stockade_jail::procfs::{self, Process, Tree};
+use stockade_jail::sys::Rusage;
 
 /// One process's figures, in bytes.
 #[derive(Debug, Clone, Copy, Default)]

@@ -1,22 +1,22 @@
 //! Measuring a sandbox from outside, for the limits that no kernel counter holds.
 
+mod cgroup;
 mod cpu;
 mod held;
 mod memory;
 
-use super::Enclosure;
-use super::procfs::Tree;
+use super::SandboxHandle;
 use crate::disk_usage::DiskMeter;
-use crate::policy::Policy;
-use crate::profile::Limit;
-use crate::report::Enforcer;
 use crate::sample::{Sample, Totals};
-use crate::sync::lock;
-use crate::sys::Rusage;
 use held::Held;
-use rustix::net::{AddressFamily, SocketType};
 use std::io;
 use std::time::{Duration, Instant};
+use stockade_jail::procfs::Tree;
+use stockade_jail::sys::Rusage;
+use stockade_jail::sys::lock;
+use stockade_policy::Policy;
+use stockade_policy::plan::Enforcer;
+use stockade_policy::profile::Limit;
 
 const SOONEST: Duration = Duration::from_millis(2);
 const LATEST: Duration = Duration::from_millis(250);
@@ -49,7 +49,7 @@ struct Shared {
     stale_at: Option<Instant>,
 }
 
-impl Enclosure {
+impl SandboxHandle {
     /// How long the sandbox can be left before its first sample.
     pub fn first_sample(&self, policy: &Policy) -> Duration {
         self.interval(policy, 0, 0)
@@ -58,7 +58,7 @@ impl Enclosure {
     /// A command starts in init's memory, and the kernel takes that size for its first peak.
     pub(super) fn calibrate(&self, policy: &Policy) {
         if self.sampled(policy, Limit::Memory).is_some()
-            && let Some(Ok(Some(init))) = self.init_files.as_ref().map(|files| files.init())
+            && let Some(Ok(Some(init))) = self.jail.init_files.as_ref().map(|files| files.init())
         {
             lock(&self.meter).memory.ignore_peak_of(&init);
         }
@@ -109,7 +109,8 @@ impl Enclosure {
     ) -> io::Result<()> {
         let began = Instant::now();
         let in_tmpfs = self.read_counters(policy, sample);
-        let Some(tree) = self.init_files.as_ref().map_or(Ok(None), |files| files.tree())? else {
+        let Some(tree) = self.jail.init_files.as_ref().map_or(Ok(None), |files| files.tree())?
+        else {
             return Ok(());
         };
         let threads = tree.members.iter().map(|process| process.threads).sum::<u64>();
@@ -180,20 +181,13 @@ impl Enclosure {
         }
         if memory_limit.is_some() {
             let held = held?;
-            let netlink = || {
-                self.socket(
-                    AddressFamily::NETLINK,
-                    SocketType::DGRAM,
-                    libc::NETLINK_SOCK_DIAG as u32,
-                )
-            };
             shared.in_memory = held.anonymous()
                 + tree
                     .members
                     .iter()
                     .find(|it| !it.is_zombie)
-                    .map_or(0, |it| held.buffered(it.pid, netlink))
-                + self.shared_memory.as_ref().map_or(Ok(0), held::system_v_memory)?;
+                    .map_or(0, |it| held.buffered(it.pid, &self.jail))
+                + self.jail.shared_memory.as_ref().map_or(Ok(0), held::system_v_memory)?;
         }
         shared.stale_at = Some(Instant::now() + (began.elapsed() * THRIFT).min(LATEST));
         Ok(shared)
@@ -201,9 +195,8 @@ impl Enclosure {
 
     /// Adds what the kernel has counted to `sample`. Returns the bytes in the sandbox's tmpfs.
     fn read_counters(&self, policy: &Policy, sample: &mut Sample) -> u64 {
-        sample.exceeded =
-            self.blueprint.ground.cgroup.as_ref().and_then(|cgroup| cgroup.exceeded());
-        let Some(Ok(tmpfs)) = self.scratch.as_ref().map(rustix::fs::fstatvfs) else { return 0 };
+        sample.exceeded = self.jail.cgroup().and_then(cgroup::exceeded);
+        let Some(Ok(tmpfs)) = self.jail.tmpfs.as_ref().map(rustix::fs::fstatvfs) else { return 0 };
         if (tmpfs.f_bfree == 0 || tmpfs.f_ffree == 0) && policy.limit(Limit::ScratchSize).is_some()
         {
             sample.exceeded.get_or_insert(Limit::ScratchSize);
@@ -215,7 +208,8 @@ impl Enclosure {
     pub fn last_sample(&self, policy: &Policy, used: &Rusage) -> Totals {
         let mut meter = lock(&self.meter);
         let mut sample = Sample::new(LATEST);
-        let (is_session, memory_limit) = (self.is_for_session, self.sampled(policy, Limit::Memory));
+        let is_session = !self.plan.spec.is_for_one_command;
+        let memory_limit = self.sampled(policy, Limit::Memory);
         let mut scratch = 0;
         if is_session && memory_limit.is_some() {
             // This brings the count of page faults up to date. The session's keeper acts on the rest.
@@ -229,8 +223,7 @@ impl Enclosure {
         }
         let cpu_us = if is_session { used.cpu_us } else { used.cpu_us.max(meter.cpu.total) };
         sample.compare(policy, Limit::Cpu, cpu_us / 1000);
-        let mut peak_memory =
-            self.blueprint.ground.cgroup.as_ref().and_then(|cgroup| cgroup.peak_memory());
+        let mut peak_memory = self.jail.cgroup().and_then(cgroup::peak_memory);
         if memory_limit.is_some() {
             let peak = meter.memory.unseen_peak(used).max(scratch);
             sample.compare(policy, Limit::Memory, peak);

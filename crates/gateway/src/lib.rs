@@ -1,0 +1,296 @@
+//! The only way out of a sandbox. Every connection, however it was asked for, is judged here, made
+//! by the supervisor, and relayed.
+
+mod dial;
+pub mod dns;
+mod forward;
+mod links;
+mod message;
+pub mod proxy;
+mod relay;
+mod socks;
+#[cfg(target_os = "linux")]
+mod splice;
+mod sys;
+mod threads;
+pub mod tls;
+mod upstream;
+
+pub use links::Connection;
+
+use dial::{Dialled, Pending};
+use forward::{Forwarder, Protocol};
+use links::{Links, MAX_OPEN};
+use relay::Link;
+use rustix::io::Errno;
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::net::TcpStream;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use stockade_jail::sys::lock;
+use stockade_policy::Denial;
+use stockade_policy::journal::Journal;
+use stockade_policy::profile::{Host, Limit};
+use stockade_policy::{Operation, Policy, Verdict};
+use threads::Threads;
+
+const MAX_LISTED: usize = 1000;
+/// What a run that is out of time is still given to deliver its last data.
+const LAST_WAIT: Duration = Duration::from_secs(1);
+
+/// Asked about a host and port that the ceiling allows and the policy does not.
+pub type Approver = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+/// What a new connection is for.
+#[derive(Debug, Clone)]
+pub enum Route {
+    To(Host, u16),
+    /// It will say so itself, in HTTP.
+    Proxy,
+    /// It came from the host to this published port, and this is the host's end.
+    Published(u16, Arc<TcpStream>),
+}
+
+/// Why a connection was not made.
+enum Refusal {
+    Denied(Verdict),
+    Failed(io::Error),
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Refusal {
+    /// What the command's `connect` fails with.
+    fn errno(&self) -> Errno {
+        match self {
+            Self::Denied(_) => Errno::NETUNREACH,
+            Self::Failed(error) if error.kind() == io::ErrorKind::TimedOut => Errno::TIMEDOUT,
+            Self::Failed(error) => Errno::from_io_error(error).unwrap_or(Errno::HOSTUNREACH),
+        }
+    }
+}
+
+pub struct Gateway {
+    policy: Arc<Policy>,
+    journal: Arc<Journal>,
+    approver: Option<Approver>,
+    /// Held while asking, so that one question is open at a time and none is asked twice.
+    answers: Mutex<HashMap<String, bool>>,
+    pub names: dns::Names,
+    links: Links,
+    threads: Threads,
+    began: Instant,
+    made: AtomicU64,
+    was_capped: AtomicBool,
+}
+
+impl Gateway {
+    pub fn new(
+        policy: Arc<Policy>,
+        journal: Arc<Journal>,
+        approver: Option<Approver>,
+    ) -> Arc<Self> {
+        if !policy.network.allow.is_empty() || approver.is_some() {
+            sys::prepare_resolver();
+        }
+        Arc::new(Self {
+            policy,
+            journal,
+            approver,
+            answers: Mutex::default(),
+            names: dns::Names::default(),
+            links: Links::default(),
+            threads: Threads::default(),
+            began: Instant::now(),
+            made: AtomicU64::new(0),
+            was_capped: AtomicBool::new(false),
+        })
+    }
+
+    fn deny(&self, verdict: Verdict) {
+        self.journal.deny(Denial::new(Operation::Connect, verdict));
+    }
+
+    fn approvable(&self) -> &[stockade_policy::profile::HostRule] {
+        if self.approver.is_some() { &self.policy.network.approvable } else { &[] }
+    }
+
+    /// Whether a connection to `host` stands a chance. If not, that is noted.
+    pub fn may_try(&self, host: &Host, port: u16) -> bool {
+        let verdict = self.policy.judge_connection(host, port);
+        let verdict =
+            match verdict.allowed || self.approvable().iter().any(|it| it.allows(host, port)) {
+                true => self.over_the_cap(self.made.load(Relaxed), verdict.target),
+                false => Some(verdict),
+            };
+        verdict.map(|refused| self.deny(refused)).is_none()
+    }
+
+    fn over_the_cap(&self, made: u64, target: String) -> Option<Verdict> {
+        let (_, origin) =
+            self.policy.limits.get(&Limit::Connections).filter(|(most, _)| made >= *most)?;
+        self.was_capped.store(true, Relaxed);
+        Some(Verdict::denied(target, origin, None))
+    }
+
+    /// Whether `limits.connections` has refused a connection.
+    pub fn was_capped(&self) -> bool {
+        self.was_capped.load(Relaxed)
+    }
+
+    fn is_approved(&self, host: &Host, port: u16, target: &str) -> bool {
+        let approver = self
+            .approver
+            .as_ref()
+            .filter(|_| self.approvable().iter().any(|it| it.allows(host, port)));
+        let Some(ask) = approver else { return false };
+        let mut answers = lock(&self.answers);
+        let has_room = answers.len() < MAX_LISTED;
+        answers
+            .get(target)
+            .copied()
+            .unwrap_or_else(|| has_room && *answers.entry(target.into()).or_insert(ask(target)))
+    }
+
+    /// Judges `host`, and connects to it.
+    fn open(&self, host: &Host, port: u16, is_http: bool) -> Result<Dialled, Refusal> {
+        let verdict = self.policy.judge_connection(host, port);
+        let opened = if !verdict.allowed && !self.is_approved(host, port, &verdict.target) {
+            Err(Refusal::Denied(verdict))
+        } else {
+            // Counted first, so that connections made at the same time cannot pass the limit.
+            match self.over_the_cap(self.made.fetch_add(1, Relaxed), verdict.target) {
+                Some(capped) => Err(Refusal::Denied(capped)),
+                None => dial::dial(&self.policy, host, port, is_http),
+            }
+            .inspect_err(|_| _ = self.made.fetch_sub(1, Relaxed))
+        };
+        opened.inspect_err(|refusal| match refusal {
+            Refusal::Denied(verdict) => self.deny(verdict.clone()),
+            Refusal::Failed(error) => self.note_failure(host, port, error),
+        })
+    }
+
+    fn note_failure(&self, host: &Host, port: u16, error: &io::Error) {
+        self.journal.note(format!("could not connect to {host}:{port}: {error}"));
+    }
+
+    /// Takes over `inside`, the supervisor's end of a connection with the command.
+    pub fn carry(self: &Arc<Self>, inside: TcpStream, route: Route) {
+        self.carry_and_tell(inside, route, drop);
+    }
+
+    /// Also calls `tell` once the destination has been reached, or cannot be. If there is no room
+    /// for the connection, `tell` is only dropped.
+    pub fn carry_and_tell(
+        self: &Arc<Self>,
+        inside: TcpStream,
+        route: Route,
+        tell: impl FnOnce(Result<(), Errno>) + Send + 'static,
+    ) {
+        let link = Arc::new(Link::new(inside));
+        let Some(id) = self.links.admit(&link) else {
+            self.journal.note(format!("connections past {MAX_OPEN} at once were refused"));
+            return link.abort();
+        };
+        let (gateway, served) = (self.clone(), link.clone());
+        let serve = move || {
+            if gateway.serve(&served, route, tell).is_none() {
+                served.abort();
+            }
+            gateway.links.retire(id);
+        };
+        if self.threads.run(serve).is_none() {
+            link.abort();
+            self.links.retire(id);
+        }
+    }
+
+    fn serve(
+        &self,
+        link: &Arc<Link>,
+        route: Route,
+        tell: impl FnOnce(Result<(), Errno>),
+    ) -> Option<()> {
+        let (host, port, request) = match route {
+            Route::Published(port, outside) => {
+                link.begin(format!("published:{port}"), &[]);
+                link.connect(Arc::into_inner(outside)?);
+                return link.relay(&self.threads, || Some(Vec::new()));
+            }
+            Route::To(host, port) => (host, port, None),
+            Route::Proxy => {
+                let request = proxy::Request::read(&link.inside)?;
+                (request.host.clone(), request.port, Some(request))
+            }
+        };
+        let held = request.as_ref().map_or(&[][..], |request| &request.payload);
+        link.begin(format!("{host}:{port}"), held);
+        let is_http = request.as_ref().is_some_and(|request| !request.is_tunnel);
+        let opened = self.open(&host, port, is_http);
+        let opened = opened.map(|dialled| (link.connect(dialled.stream), dialled.pending));
+        tell(opened.as_ref().map(drop).map_err(Refusal::errno));
+        if let Some(request) = &request {
+            // A client that has already gone still has its request delivered.
+            let _ = (&link.inside).write_all(request.response(opened.as_ref().err()).as_bytes());
+        }
+        let Ok((outside, pending)) = opened else { return request.map(|_| link.stop_sending()) };
+        let mut first = request.map(|request| request.payload).unwrap_or_default();
+        let Some(Pending { proxy, no_tunnel }) = pending else {
+            return self.relay(link, &host, port, first);
+        };
+
+        let protocol = forward::sniff(&link.inside, &mut first).ok()?;
+        let mut unused = Some(outside);
+        if protocol != Protocol::Http {
+            let tunnel = match no_tunnel {
+                Some(error) => Err(error),
+                None => proxy.tunnel(&*unused.take()?, &host, port),
+            };
+            match tunnel {
+                Ok(()) => return self.relay(link, &host, port, first),
+                // Some clients connect well before they have a request.
+                Err(_) if protocol == Protocol::Unknown && port == 80 => {}
+                Err(error) => {
+                    self.note_failure(&host, port, &error);
+                    return None;
+                }
+            }
+        }
+        Forwarder::new(self, link, proxy, host, port).serve(self, first, unused).ok()
+    }
+
+    /// Relays a connection that leads to `host`. `first` has already been read from the client.
+    fn relay(&self, link: &Arc<Link>, host: &Host, port: u16, mut first: Vec<u8>) -> Option<()> {
+        link.relay(&self.threads, || {
+            let Host::Name(name) = host else { return Some(first) };
+            match tls::check_server_name(&link.inside, &mut first, name) {
+                Ok(()) => Some(first),
+                Err(rule) => {
+                    self.deny(Verdict::denied(format!("{host}:{port}"), rule, None));
+                    None
+                }
+            }
+        })
+    }
+
+    /// The connections that have ended since this was last asked.
+    pub fn take_totals(&self) -> Vec<Connection> {
+        self.links.take_totals()
+    }
+
+    /// Delivers what the command sent before it ended, and closes every connection.
+    pub fn close(&self) {
+        let timeout = self.policy.limit(Limit::Timeout).map(Duration::from_millis);
+        let deadline = timeout.map(|it| (self.began + it).max(Instant::now() + LAST_WAIT));
+        for target in self.links.close(deadline) {
+            self.journal.warn(format!("some of the data sent to {target} was not delivered"));
+        }
+    }
+}

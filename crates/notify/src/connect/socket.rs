@@ -1,0 +1,110 @@
+//! Making the caller's sockets, and getting hold of the one that it is connecting.
+
+use super::{Caller, Notifier, errno};
+use crate::sys::Response;
+use crate::sys::tie_to_loopback;
+use rustix::io::{Errno, Result};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+use stockade_policy::plan::linux::Intercept;
+
+const MAX_UNUSED: usize = 256;
+
+/// Docker forbids `pidfd_getfd`, so there a copy is kept of each socket that we make, with
+/// its inode number. Only until its first use: after that, a copy would keep it from closing.
+#[derive(Default)]
+pub struct Unused(VecDeque<(u64, OwnedFd)>);
+
+impl Unused {
+    fn keep(&mut self, socket: &OwnedFd) -> Result<()> {
+        self.0.truncate(MAX_UNUSED - 1);
+        self.0.push_front((rustix::fs::fstat(socket)?.st_ino, socket.try_clone().map_err(errno)?));
+        Ok(())
+    }
+
+    /// The socket that is the call's first argument.
+    pub fn take(&mut self, caller: &Caller) -> Option<OwnedFd> {
+        self.0.front()?;
+        let fd = caller.call.arguments[0] as i32;
+        let inode = rustix::fs::stat(caller.proc(format_args!("fd/{fd}"))).ok()?.st_ino;
+        self.0.remove(self.0.iter().position(|it| it.0 == inode)?).map(|it| it.1)
+    }
+}
+
+fn is_forbidden(copied: &Result<OwnedFd>) -> bool {
+    matches!(copied, Err(Errno::PERM | Errno::NOSYS))
+}
+
+impl Notifier {
+    /// For `bind` and `listen`.
+    pub(crate) fn remember_socket(&mut self, caller: &Caller) -> Response {
+        self.sockets.unused.take(caller);
+        self.sockets.own.remember(caller, caller.call.arguments[0] as i32);
+        Response::Continue
+    }
+
+    /// For `socket`.
+    pub(crate) fn make_socket(&mut self, caller: &Caller) -> Result<Response> {
+        let [family, kind, ..] = caller.call.arguments;
+        let flags = SocketFlags::from_bits_truncate(kind as u32);
+        let fd =
+            self.new_socket(AddressFamily::from_raw(family as u16), SocketType::STREAM, flags)?;
+        // `bind` is a use, and is only seen with this rule.
+        if self.intercepts(Intercept::UNIX) && is_forbidden(&caller.get_fd(i32::MAX)) {
+            self.sockets.unused.keep(&fd)?;
+        }
+        Ok(Response::Descriptor { fd, close_on_exec: flags.contains(SocketFlags::CLOEXEC) })
+    }
+
+    /// In the host's network, a server of the command's must not be reachable from other machines.
+    pub(super) fn new_socket(
+        &self,
+        family: AddressFamily,
+        kind: SocketType,
+        flags: SocketFlags,
+    ) -> Result<OwnedFd> {
+        let socket = self.jail.socket(family, kind, 0)?;
+        rustix::io::ioctl_fionbio(&socket, flags.contains(SocketFlags::NONBLOCK))?;
+        if self.intercepts(Intercept::IP) && family != AddressFamily::UNIX {
+            tie_to_loopback(socket.as_fd())?;
+        }
+        Ok(socket)
+    }
+
+    /// The socket that the caller is connecting. If it is not `held` and cannot be copied, a new
+    /// one takes its place, without the options that had been set on it.
+    pub(super) fn socket_of(&self, caller: &Caller, held: Option<OwnedFd>) -> Result<OwnedFd> {
+        let fd = Some(caller.call.arguments[0] as i32).filter(|&fd| fd >= 0).ok_or(Errno::BADF)?;
+        let copied = held.map_or_else(|| caller.get_fd(fd), Ok);
+        if !is_forbidden(&copied) {
+            return copied;
+        }
+        let mut protocol = [0; 32];
+        let length = rustix::fs::getxattr(
+            caller.proc(format_args!("fd/{fd}")),
+            "system.sockprotoname",
+            &mut protocol,
+        )
+        .map_err(|errno| if errno == Errno::NOENT { Errno::BADF } else { Errno::NOTSOCK })?;
+        let (family, kind) = match &protocol[..length] {
+            b"TCP\0" => (AddressFamily::INET, SocketType::STREAM),
+            b"TCPv6\0" => (AddressFamily::INET6, SocketType::STREAM),
+            b"UDP\0" => (AddressFamily::INET, SocketType::DGRAM),
+            b"UDPv6\0" => (AddressFamily::INET6, SocketType::DGRAM),
+            b"UNIX-STREAM\0" => (AddressFamily::UNIX, SocketType::STREAM),
+            b"UNIX\0" => (AddressFamily::UNIX, SocketType::SEQPACKET),
+            _ => return Err(Errno::ACCESS),
+        };
+        let flags =
+            SocketFlags::from_bits_truncate(caller.field(&format!("fdinfo/{fd}"), "flags:", 8)?);
+        let socket = self.new_socket(family, kind, flags)?;
+        self.listener.add_fd(
+            &caller.call,
+            socket.as_fd(),
+            Some(fd),
+            flags.contains(SocketFlags::CLOEXEC),
+        )?;
+        Ok(socket)
+    }
+}

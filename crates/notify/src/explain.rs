@@ -1,0 +1,170 @@
+//! Noting what the walls are about to refuse. This only observes: it changes no answer.
+
+use super::Notifier;
+use super::caller::Caller;
+use super::decode::{FileCall, Place, is_writing};
+use rustix::fs::OFlags;
+use std::path::Path;
+use stockade_jail::seccomp::{Arch, Filter};
+use stockade_policy::Denial;
+use stockade_policy::paths::{Kind, Resolved, Resolver};
+use stockade_policy::text::quoted;
+use stockade_policy::{Access, Flag, Operation, Verdict, is_often_probed};
+
+/// Calls that runtimes try, and do without.
+const OPTIONAL_CALLS: [&str; 7] = [
+    "clone3",
+    "io_uring_setup",
+    "openat2",
+    "pidfd_open",
+    "memfd_create",
+    "listxattrat",
+    "getxattrat",
+];
+
+/// What a call needs of one path.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    Sight,
+    Existing(Operation),
+    /// It is written if it is there, and made if not.
+    Any,
+    New,
+}
+
+impl Notifier {
+    pub(super) fn note_refused_call(&self, filter: &Filter, number: u32) {
+        let name = Arch::NATIVE.name(number).unwrap_or_default();
+        let target = if name.is_empty() { number.to_string() } else { name.to_owned() };
+        let denied_by = self.policy.syscalls.deny.iter().find(|(denied, _)| denied == name);
+        let is_unlisted = filter.is_unlisted(number);
+        let verdict = match denied_by {
+            Some((_, origin)) => Verdict::denied(target, origin, None),
+            None => Verdict::denied(
+                target,
+                "default",
+                (is_unlisted && !name.is_empty()).then(|| Flag::AllowSyscall.with(name)),
+            ),
+        };
+        let probe = denied_by.is_none() && (name.is_empty() || OPTIONAL_CALLS.contains(&name));
+        self.journal.deny(Denial::new(Operation::Syscall, verdict).as_probe(probe));
+    }
+
+    pub(super) fn note_refused_paths(&self, caller: &Caller, call: &FileCall) {
+        let (written, note) = (Need::Existing(Operation::Write), |place, need| {
+            self.note_if_refused(caller, place, need)
+        });
+        match *call {
+            FileCall::Look(at) => note(at, Need::Sight),
+            FileCall::Exec(at) => note(at, Need::Existing(Operation::Exec)),
+            FileCall::Open { at, flags, .. } if flags.contains(OFlags::PATH) => {
+                note(at, Need::Sight)
+            }
+            FileCall::Open { at, flags, .. } if flags.contains(OFlags::CREATE) => {
+                note(at, Need::Any)
+            }
+            FileCall::Open { at, flags, .. } if is_writing(flags) => note(at, written),
+            FileCall::Open { at, .. } => note(at, Need::Existing(Operation::Read)),
+            FileCall::MakeDirectory { at, .. }
+            | FileCall::MakeNode { at, .. }
+            | FileCall::MakeLink { at, .. } => note(at, Need::New),
+            FileCall::Remove { at, .. }
+            | FileCall::Truncate { at, .. }
+            | FileCall::Change { at, .. } => note(at, written),
+            FileCall::Rename { from, to, .. } | FileCall::HardLink { from, to } => {
+                note(to, Need::Any).or(note(from, written))
+            }
+        };
+    }
+
+    fn note_if_refused(&self, caller: &Caller, place: Place, need: Need) -> Option<()> {
+        let policy = &self.policy;
+        let path = caller.absolute(place).ok()?;
+        let operation = match need {
+            Need::Sight => Operation::Read,
+            Need::Existing(operation) => operation,
+            Need::Any | Need::New => Operation::Write,
+        };
+        let mut resolver = Resolver::default();
+        let at = if place.follow { resolver.resolve(&path) } else { resolver.resolve_name(&path) }
+            .ok()?;
+        if policy.allows(operation, &at) {
+            return None;
+        }
+        // What would fail on the host too is no denial.
+        let could_be_made = at.path.parent().is_some_and(Path::is_dir);
+        let would_succeed = match need {
+            Need::Sight | Need::Existing(_) => at.node.is_some(),
+            Need::Any => could_be_made,
+            Need::New => could_be_made && at.node.is_none(),
+        };
+        (would_succeed && !self.has_its_own(caller, &path, &at, need)).then_some(())?;
+        let verdict =
+            Some(policy.judge(operation, &path, &at)).filter(|verdict| !verdict.allowed)?;
+        let is_listing = operation == Operation::Read
+            && at.node.is_some_and(|node| node.kind == Kind::Directory);
+        self.note_denial(
+            operation,
+            verdict,
+            &path,
+            need == Need::Sight || is_listing && policy.files.below(&at.path).next().is_some(),
+        );
+        Some(())
+    }
+
+    /// Whether the call finds something of the sandbox's own in place of the host's file.
+    fn has_its_own(&self, caller: &Caller, path: &Path, at: &Resolved, need: Need) -> bool {
+        let in_scratch = self.policy.files.access(&at.path) == Some(Access::Scratch);
+        if !self.jail.has_namespaces() {
+            let is_private =
+                self.plan.scratch_directory().is_some_and(|dir| at.path.starts_with(dir));
+            return need == Need::Sight
+                || is_private
+                || in_scratch && at.path.starts_with("/dev/shm");
+        }
+        let is_made = matches!(need, Need::Any | Need::New);
+        let needed = path.parent().filter(|_| is_made).unwrap_or(path);
+        (in_scratch || need == Need::Sight)
+            && caller.open_path(libc::AT_FDCWD, needed, false).is_ok()
+    }
+
+    pub(super) fn note_refused_socket(&self, path: &Path) {
+        let Ok(at) = Resolver::default().resolve(path) else { return };
+        if at.node.is_some_and(|node| node.kind == Kind::Socket) {
+            self.note_denial(
+                Operation::Connect,
+                self.policy.judge(Operation::Connect, path, &at),
+                path,
+                false,
+            );
+        }
+    }
+
+    fn note_denial(&self, operation: Operation, verdict: Verdict, path: &Path, only_looks: bool) {
+        // `git status` tries this and does without; `git commit` cannot.
+        let only_looks = only_looks || path.ends_with(".git/index.lock");
+        let is_argument = self.setup.arguments.iter().any(|it| self.policy.cwd.join(it) == path);
+        let probe = !is_argument && (only_looks || is_often_probed(operation, &verdict.target));
+        self.journal.deny(Denial::new(operation, verdict).as_probe(probe));
+    }
+
+    /// overlayfs cannot rename a directory that is in the real tree, and says only EXDEV.
+    pub(super) fn note_staged_rename(&self, caller: &Caller, call: &FileCall) {
+        let FileCall::Rename { from, .. } = *call else { return };
+        let Some(at) = caller
+            .absolute(from)
+            .ok()
+            .and_then(|path| Resolver::default().resolve_name(&path).ok())
+        else {
+            return;
+        };
+        if at.node.is_some_and(|node| node.kind == Kind::Directory)
+            && self.policy.files.is_writable(&at.path)
+        {
+            self.journal.note(format!(
+                "a staged run cannot rename the existing directory {} in one step (EXDEV); mv and other tools that fall back to copying can",
+                quoted(&at.path)
+            ));
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Answers the calls that a Linux sandbox's seccomp filter sends to the supervisor.
+//!
+//! A process can change a call's memory and descriptors after they have been read. So a call is
+//! let through only where the kernel's own walls decide it. Where the decision is the supervisor's,
+//! it makes the call itself, from its own copy of the arguments, with no capabilities.
+//!
+//! Start with `table`, which pairs each rule with its handler.
+#![cfg(target_os = "linux")]
+
+mod caller;
+mod connect;
+mod decode;
+mod explain;
+mod git_files;
+mod metadata;
+mod own_sockets;
+mod processes;
+mod sys;
+mod table;
+mod writes;
+
+pub use table::rules;
+
+use caller::Caller;
+use decode::FileCall;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, Result};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use stockade_gateway::Gateway;
+use stockade_jail::Jail;
+use stockade_jail::seccomp::{Action, Arch, Filter};
+use stockade_policy::Policy;
+use stockade_policy::journal::Journal;
+use stockade_policy::plan::Setup;
+use stockade_policy::plan::linux::{Intercept, Plan};
+use sys::{Listener, Response};
+use table::Handler;
+
+/// The sandbox whose calls are answered.
+pub struct Context {
+    pub policy: Arc<Policy>,
+    pub setup: Arc<Setup>,
+    pub plan: Arc<Plan>,
+    pub jail: Arc<Jail>,
+    pub journal: Arc<Journal>,
+    pub gateway: Arc<Gateway>,
+}
+
+struct Notifier {
+    policy: Arc<Policy>,
+    setup: Arc<Setup>,
+    plan: Arc<Plan>,
+    jail: Arc<Jail>,
+    journal: Arc<Journal>,
+    gateway: Arc<Gateway>,
+    listener: Arc<Listener>,
+    /// The sandbox's own, if it sends refused calls here too.
+    filter: Option<Filter>,
+    sockets: connect::Sockets,
+    git_locks: git_files::GitLocks,
+}
+
+/// Answers the calls that arrive on `listener`, on this thread, until the sandbox is empty. Should
+/// it stop sooner, the kernel fails each of them.
+pub fn serve(context: Context, listener: OwnedFd) {
+    if stockade_jail::sys::drop_capabilities().is_err() {
+        return;
+    }
+    let listener = Arc::new(Listener::new(listener));
+    let handlers = table::handlers(context.plan.intercept);
+    let mut notifier = Notifier::new(context, listener.clone());
+    while has_call(&listener) {
+        let Ok(call) = listener.receive() else { continue };
+        let caller = Caller { call, listener: &listener };
+        match notifier.handle(&caller, handlers.get(&call.number).copied()) {
+            Ok(Some(response)) => listener.respond(&call, response),
+            Ok(None) => {}
+            Err(errno) => listener.respond(&call, Response::Return(Err(errno))),
+        }
+    }
+}
+
+fn has_call(listener: &Listener) -> bool {
+    let mut fds = [PollFd::new(listener, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| poll(&mut fds, None)).is_ok()
+        && fds[0].revents().contains(PollFlags::IN)
+}
+
+impl Notifier {
+    fn new(context: Context, listener: Arc<Listener>) -> Self {
+        let Context { mut policy, setup, plan, jail, journal, gateway } = context;
+        if setup.explain && !jail.has_namespaces() {
+            policy = policy.without_mounts().into();
+        }
+        let seccomp = &plan.spec.seccomp;
+        let filter = seccomp.notifies_refusals.then(|| Filter::for_sandbox(Arch::NATIVE, seccomp));
+        Self {
+            policy,
+            setup,
+            plan,
+            jail,
+            journal,
+            gateway,
+            listener,
+            filter,
+            sockets: connect::Sockets::default(),
+            git_locks: git_files::GitLocks::default(),
+        }
+    }
+
+    /// Whether the supervisor does any of `these`.
+    fn intercepts(&self, these: Intercept) -> bool {
+        self.plan.intercept.intersects(these)
+    }
+
+    /// Gives nothing if the response will be sent later.
+    fn handle(&mut self, caller: &Caller, handler: Option<Handler>) -> Result<Option<Response>> {
+        let arguments = caller.call.arguments;
+        if let Some(filter) = &self.filter
+            && let Action::Fail(errno) = filter.decide(caller.call.number, &arguments)
+        {
+            self.note_refused_call(filter, caller.call.number);
+            return Err(Errno::from_raw_os_error(errno));
+        }
+        let response = match handler.ok_or(Errno::NOSYS)? {
+            Handler::Connect => return self.connect(caller),
+            Handler::MakeSocket => self.make_socket(caller)?,
+            Handler::RememberSocket => self.remember_socket(caller),
+            Handler::MapFile => self.keep_loader_from_running(caller)?,
+            Handler::Process(target) => {
+                self.judge_process(target(arguments.map(|it| it as i32)))?
+            }
+            Handler::File(decode) => self.handle_file_call(caller, decode(arguments))?,
+        };
+        Ok(Some(response))
+    }
+
+    fn handle_file_call(&self, caller: &Caller, call: FileCall) -> Result<Response> {
+        if self.intercepts(Intercept::EXPLAIN) {
+            self.note_refused_paths(caller, &call);
+        }
+        if self.intercepts(Intercept::RENAMES) {
+            self.note_staged_rename(caller, &call);
+        }
+        match call {
+            FileCall::Change { at, change } if self.intercepts(Intercept::METADATA) => {
+                Ok(Response::Return(self.change(caller, at, change)))
+            }
+            call if self.intercepts(Intercept::WRITES) => self.write(caller, call),
+            // It was only being watched.
+            _ => Ok(Response::Continue),
+        }
+    }
+}

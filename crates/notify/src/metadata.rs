@@ -1,0 +1,75 @@
+//! Changes of mode, owner, times and extended attributes, which Landlock does not cover.
+
+use super::Notifier;
+use super::caller::{Caller, path_of, read_link};
+use super::decode::{Change, Place};
+use rustix::fs::{self, AtFlags, CWD, Gid, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::io::{Errno, Result};
+use std::os::fd::OwnedFd;
+
+const MAX_ATTRIBUTE: usize = 64 << 10;
+
+impl Notifier {
+    pub(super) fn change(&self, caller: &Caller, at: Place, change: Change) -> Result<()> {
+        let file = caller.open(at)?;
+        if !self.may_change(&file)? {
+            return Err(Errno::PERM);
+        }
+        let path = path_of(&file);
+        match change {
+            Change::Mode(mode) => fs::chmod(path, fs::Mode::from_raw_mode(mode)),
+            Change::Owner(user, group) => {
+                let given = |id| Some(id).filter(|&id| id != u32::MAX);
+                fs::chownat(
+                    file,
+                    "",
+                    given(user).map(Uid::from_raw),
+                    given(group).map(Gid::from_raw),
+                    AtFlags::EMPTY_PATH,
+                )
+            }
+            Change::Times { address, unit } => {
+                fs::utimensat(CWD, path, &times(caller, address, unit)?, AtFlags::empty())
+            }
+            Change::SetAttribute { size, .. } if size > MAX_ATTRIBUTE => Err(Errno::TOOBIG),
+            Change::SetAttribute { name, value, size, flags } => fs::setxattr(
+                path,
+                caller.string(name)?,
+                &caller.bytes(value, size)?,
+                XattrFlags::from_bits_retain(flags),
+            ),
+            Change::RemoveAttribute { name } => fs::removexattr(path, caller.string(name)?),
+        }
+    }
+
+    fn may_change(&self, file: &OwnedFd) -> Result<bool> {
+        let stat = fs::fstat(file)?;
+        if self.jail.has_namespaces() {
+            // The mounts judge every file but this program and those that came in as streams.
+            let own = fs::stat("/proc/self/exe")?;
+            let identity = (stat.st_dev, stat.st_ino);
+            return Ok(identity != (own.st_dev, own.st_ino)
+                && !self.setup.guarded_streams.contains(&identity));
+        }
+        let path = read_link(&path_of(file))?;
+        Ok(path.is_relative() || stat.st_nlink == 0 || self.is_writable(&path))
+    }
+}
+
+fn times(caller: &Caller, address: u64, unit: Option<i64>) -> Result<Timestamps> {
+    let [last_access, last_modification] = if address == 0 {
+        [Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }; 2]
+    } else {
+        let bytes = caller.bytes(address, if unit.is_some() { 32 } else { 16 })?;
+        let words: Vec<i64> =
+            bytes.as_chunks().0.iter().map(|word| i64::from_ne_bytes(*word)).collect();
+        [0, 1].map(|which| match unit {
+            Some(unit) => Timespec {
+                tv_sec: words[2 * which],
+                tv_nsec: words[2 * which + 1].saturating_mul(unit),
+            },
+            None => Timespec { tv_sec: words[which], tv_nsec: 0 },
+        })
+    };
+    Ok(Timestamps { last_access, last_modification })
+}

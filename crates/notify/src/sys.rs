@@ -1,0 +1,154 @@
+//! The calls that rustix does not offer safely: seccomp user notification, and two on sockets.
+#![allow(unsafe_code)]
+
+use rustix::io::{Errno, Result};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use stockade_jail::sys::check;
+
+const SET_FLAGS: libc::Ioctl = 0x4008_2104;
+const SYNC_WAKE_UP: u64 = 1;
+
+/// A call that is waiting for its answer.
+#[derive(Debug, Clone, Copy)]
+pub struct Call {
+    id: u64,
+    /// The calling thread, in the supervisor's PID namespace.
+    pub thread: i32,
+    pub number: u32,
+    pub arguments: [u64; 6],
+}
+
+#[derive(Debug)]
+pub enum Response {
+    /// Let the kernel make the call. Its arguments can have changed since they were read, so this
+    /// is only ever said where the kernel's own walls decide.
+    Continue,
+    Return(Result<()>),
+    /// Return a copy of this descriptor.
+    Descriptor {
+        fd: OwnedFd,
+        close_on_exec: bool,
+    },
+}
+
+#[derive(Debug)]
+pub struct Listener(OwnedFd);
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Listener {
+    pub fn new(fd: OwnedFd) -> Self {
+        // Hands the processor straight over and back. Linux before 6.6 refuses, and is just slower.
+        // SAFETY: this request takes its flags by value.
+        unsafe { libc::ioctl(fd.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
+        Self(fd)
+    }
+
+    /// # Safety
+    /// `T` must be the type that `request` takes a pointer to.
+    unsafe fn request<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<i32> {
+        rustix::io::retry_on_intr(|| {
+            // SAFETY: the caller's promise.
+            check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, &raw mut *argument) })
+        })
+    }
+
+    pub fn receive(&self) -> Result<Call> {
+        // SAFETY: the kernel wants a zeroed seccomp_notif, and fills it in.
+        unsafe {
+            let mut call: libc::seccomp_notif = std::mem::zeroed();
+            self.request(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call)?;
+            Ok(Call {
+                id: call.id,
+                thread: call.pid as i32,
+                number: call.data.nr as u32,
+                arguments: call.data.args,
+            })
+        }
+    }
+
+    /// Succeeds while `call` still waits, and so while its thread's id still means that thread.
+    pub fn confirm(&self, call: &Call) -> Result<()> {
+        // SAFETY: this request takes a pointer to the id.
+        unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut { call.id }) }.map(drop)
+    }
+
+    /// Puts a copy of `fd` in the caller's table, in place of `number` or as the call's result.
+    pub fn add_fd(
+        &self,
+        call: &Call,
+        fd: BorrowedFd,
+        number: Option<i32>,
+        close_on_exec: bool,
+    ) -> Result<()> {
+        let flags = if number.is_some() {
+            libc::SECCOMP_ADDFD_FLAG_SETFD
+        } else {
+            libc::SECCOMP_ADDFD_FLAG_SEND
+        };
+        let mut request = libc::seccomp_notif_addfd {
+            id: call.id,
+            flags: flags as u32,
+            srcfd: fd.as_raw_fd() as u32,
+            newfd: number.unwrap_or(0) as u32,
+            newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
+        };
+        // SAFETY: this request takes a seccomp_notif_addfd.
+        unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) }.map(drop)
+    }
+
+    /// A caller that has died meanwhile needs no answer, so nothing is returned.
+    pub fn respond(&self, call: &Call, response: Response) {
+        let (result, flags) = match response {
+            Response::Continue => (Ok(()), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Response::Return(result) => (result, 0),
+            Response::Descriptor { fd, close_on_exec } => {
+                match self.add_fd(call, fd.as_fd(), None, close_on_exec) {
+                    Ok(()) => return,
+                    failure => (failure, 0),
+                }
+            }
+        };
+        let error = result.err().map_or(0, |errno| -errno.raw_os_error());
+        let mut response = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+        // SAFETY: this request takes a seccomp_notif_resp.
+        let _ = unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
+    }
+}
+
+/// Copies `thread`'s memory at `address` into `buffer`, up to the first unmapped page.
+pub fn read_memory(thread: i32, address: u64, buffer: &mut [u8]) -> Result<usize> {
+    let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: buffer.len() };
+    // SAFETY: only `buffer` is written. The other address is not in this process.
+    let count = unsafe { libc::process_vm_readv(thread, &local, 1, &remote, 1, 0) };
+    usize::try_from(check(count as i64)?).map_err(|_| Errno::FAULT)
+}
+
+/// connect(2) to an address exactly as a process gave it.
+pub fn connect_raw(socket: BorrowedFd, address: &[u8]) -> Result<()> {
+    // SAFETY: the kernel copies `address.len()` bytes and checks them itself.
+    check(unsafe {
+        libc::connect(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32)
+    })
+    .map(drop)
+}
+
+/// Ties `socket` to the loopback interface. Undoing that takes CAP_NET_RAW.
+pub fn tie_to_loopback(socket: BorrowedFd) -> Result<()> {
+    // SAFETY: the value is three bytes, the length given.
+    check(unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_BINDTODEVICE,
+            c"lo".as_ptr().cast(),
+            3,
+        )
+    })
+    .map(drop)
+}

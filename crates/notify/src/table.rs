@@ -1,0 +1,232 @@
+//! Each call that goes to the supervisor, with its handler, and the calls that are denied because
+//! they would get round one. Both the seccomp filter and the dispatch are made from this table.
+
+use crate::decode::FileCall::{
+    self, Exec, HardLink, Look, MakeDirectory, MakeLink, MakeNode, Remove, Rename, Truncate,
+};
+use crate::decode::{Change, Place};
+use libc::*;
+use std::collections::HashMap;
+use stockade_jail::seccomp::allow_list::IPC;
+use stockade_jail::seccomp::{Action, Arch, Rule, Test};
+use stockade_policy::plan::linux::Intercept;
+
+#[derive(Clone, Copy)]
+pub enum Handler {
+    Connect,
+    MakeSocket,
+    /// Note that the socket is the sandbox's own.
+    RememberSocket,
+    MapFile,
+    /// From the call's arguments, its target as kill(2) spells one.
+    Process(fn([i32; 6]) -> i32),
+    File(fn([u64; 6]) -> FileCall),
+}
+
+struct Row {
+    /// The row applies if the supervisor does any of these.
+    applies: Intercept,
+    rule: Rule,
+    /// There is one exactly if the rule notifies.
+    handler: Option<Handler>,
+}
+
+const fn notify(
+    applies: Intercept,
+    calls: &'static str,
+    when: &'static [Test],
+    handler: Handler,
+) -> Row {
+    Row { applies, rule: Rule { calls, when, then: Action::Notify }, handler: Some(handler) }
+}
+
+const fn deny(applies: Intercept, calls: &'static str, when: &'static [Test], errno: c_int) -> Row {
+    Row { applies, rule: Rule::deny(calls, when, errno), handler: None }
+}
+
+const fn file(applies: Intercept, call: &'static str, decode: fn([u64; 6]) -> FileCall) -> Row {
+    notify(applies, call, &[], Handler::File(decode))
+}
+
+const UNIX: Intercept = Intercept::UNIX;
+const IP: Intercept = Intercept::IP;
+const PROCESSES: Intercept = Intercept::PROCESSES;
+const SIGNALS: Intercept = Intercept::SIGNALS;
+const LOADER: Intercept = Intercept::LOADER;
+const METADATA: Intercept = Intercept::METADATA;
+/// To explain, the supervisor watches every use of a path.
+const READING: Intercept = Intercept::EXPLAIN;
+const WRITING: Intercept = Intercept::WRITES.union(READING);
+const RENAMING: Intercept = Intercept::RENAMES.union(WRITING);
+const CHANGING: Intercept = METADATA.union(READING);
+/// A guarantee rests on the supervisor.
+const ENFORCING: Intercept =
+    UNIX.union(IP).union(Intercept::WRITES).union(METADATA).union(PROCESSES).union(LOADER);
+
+const SOCK_TYPE_MASK: c_int = 0xf;
+const IS_NOT_STREAM: Test = Test::masked(1, SOCK_TYPE_MASK, SOCK_STREAM).not();
+const O_WRITING: c_int = O_WRONLY | O_RDWR | O_CREAT | O_TRUNC;
+const F_SETOWN_EX: c_int = 15;
+const FIOSETOWN: c_int = 0x8901;
+const SIOCSPGRP: c_int = 0x8902;
+/// The direction and type of the ioctls that set inode flags, generation, encryption and verity.
+const SETS_FILE_ATTRIBUTE: [Test; 2] =
+    [Test::masked(1, 0x4000_0000, 0x4000_0000), Test::masked(1, 0xff00, 0x6600)];
+
+#[rustfmt::skip]
+const TABLE: &[Row] = &[
+    // Connections.
+    notify(Intercept::CONNECT.union(UNIX).union(IP), "connect", &[], Handler::Connect),
+    notify(UNIX.union(READING), "bind", &[], Handler::RememberSocket),
+    notify(IP, "listen", &[], Handler::RememberSocket),
+    notify(IP, "socket", &[Test::is(0, AF_UNIX).not()], Handler::MakeSocket),
+    // A datagram names its destination in memory, with no `connect` to judge.
+    deny(UNIX, "socket socketpair",
+        &[Test::is(0, AF_UNIX), IS_NOT_STREAM, Test::masked(1, SOCK_TYPE_MASK, SOCK_SEQPACKET).not()], EACCES),
+    deny(IP, "socket", &[Test::is(0, AF_NETLINK)], EACCES),
+    deny(IP, "socket", &[Test::is(0, AF_UNIX).not(), IS_NOT_STREAM], EACCES),
+    // TCP Fast Open connects as it sends.
+    deny(IP, "sendto sendmmsg", &[Test::has_any(3, MSG_FASTOPEN)], EOPNOTSUPP),
+    deny(IP, "sendmsg", &[Test::has_any(2, MSG_FASTOPEN)], EOPNOTSUPP),
+
+    // Reading.
+    file(READING, "stat access chdir", |a| Look(Place::file(a[0]))),
+    file(READING, "lstat", |a| Look(Place::entry(a[0]))),
+    file(READING, "faccessat", |a| Look(Place::at(a[0], a[1], 0))),
+    file(READING, "faccessat2", |a| Look(Place::at(a[0], a[1], a[3]))),
+    file(READING, "statx", |a| Look(Place::at(a[0], a[1], a[2] & AT_SYMLINK_NOFOLLOW as u64))),
+    notify(READING, "newfstatat", &[Test::has_any(3, AT_EMPTY_PATH).not()],
+        Handler::File(|a| Look(Place::at(a[0], a[1], a[3])))),
+    file(READING, "execve", |a| Exec(Place::file(a[0]))),
+    file(READING, "execveat", |a| Exec(Place::at(a[0], a[1], a[4]))),
+    file(READING, "open", FileCall::open),
+    file(READING, "openat", FileCall::openat),
+
+    // Writing.
+    notify(WRITING, "open", &[Test::has_any(1, O_WRITING)], Handler::File(FileCall::open)),
+    notify(WRITING, "openat", &[Test::has_any(2, O_WRITING)], Handler::File(FileCall::openat)),
+    // Its flags are in memory. Callers fall back to openat.
+    deny(WRITING, "openat2", &[], ENOSYS),
+    file(WRITING, "creat", |a| FileCall::open([a[0], (O_CREAT | O_WRONLY | O_TRUNC) as u64, a[1], 0, 0, 0])),
+    file(WRITING, "truncate", |a| Truncate { at: Place::file(a[0]), length: a[1] }),
+    file(WRITING, "mkdir", |a| MakeDirectory { at: Place::entry(a[0]), mode: a[1] as u32 }),
+    file(WRITING, "mkdirat", |a| MakeDirectory { at: Place::entry_at(a[0], a[1]), mode: a[2] as u32 }),
+    file(WRITING, "mknod", |a| MakeNode { at: Place::entry(a[0]), mode: a[1] as u32 }),
+    file(WRITING, "mknodat", |a| MakeNode { at: Place::entry_at(a[0], a[1]), mode: a[2] as u32 }),
+    file(WRITING, "symlink", |a| MakeLink { target: a[0], at: Place::entry(a[1]) }),
+    file(WRITING, "symlinkat", |a| MakeLink { target: a[0], at: Place::entry_at(a[1], a[2]) }),
+    file(WRITING, "unlink", |a| Remove { at: Place::entry(a[0]), directory: false }),
+    file(WRITING, "rmdir", |a| Remove { at: Place::entry(a[0]), directory: true }),
+    file(WRITING, "unlinkat",
+        |a| Remove { at: Place::entry_at(a[0], a[1]), directory: a[2] as i32 & AT_REMOVEDIR != 0 }),
+    file(WRITING, "link", |a| HardLink { from: Place::entry(a[0]), to: Place::entry(a[1]) }),
+    file(WRITING, "linkat", |a| HardLink {
+        from: Place { follow: a[4] as i32 & AT_SYMLINK_FOLLOW != 0, ..Place::entry_at(a[0], a[1]) },
+        to: Place::entry_at(a[2], a[3]),
+    }),
+    file(RENAMING, "rename", |a| Rename { from: Place::entry(a[0]), to: Place::entry(a[1]), flags: 0 }),
+    file(RENAMING, "renameat",
+        |a| Rename { from: Place::entry_at(a[0], a[1]), to: Place::entry_at(a[2], a[3]), flags: 0 }),
+    file(RENAMING, "renameat2",
+        |a| Rename { from: Place::entry_at(a[0], a[1]), to: Place::entry_at(a[2], a[3]), flags: a[4] as u32 }),
+
+    // Mode, owner, times and attributes.
+    file(CHANGING, "chmod", |a| Change::mode(a[1]).of(Place::file(a[0]))),
+    file(CHANGING, "fchmod", |a| Change::mode(a[1]).of(Place::descriptor(a[0]))),
+    file(CHANGING, "fchmodat", |a| Change::mode(a[2]).of(Place::at(a[0], a[1], 0))),
+    file(CHANGING, "fchmodat2", |a| Change::mode(a[2]).of(Place::at(a[0], a[1], a[3]))),
+    file(CHANGING, "chown", |a| Change::owner(a[1], a[2]).of(Place::file(a[0]))),
+    file(CHANGING, "lchown", |a| Change::owner(a[1], a[2]).of(Place::entry(a[0]))),
+    file(CHANGING, "fchown", |a| Change::owner(a[1], a[2]).of(Place::descriptor(a[0]))),
+    file(CHANGING, "fchownat", |a| Change::owner(a[2], a[3]).of(Place::at(a[0], a[1], a[4]))),
+    file(CHANGING, "utime", |a| Change::times(a[1], None).of(Place::file(a[0]))),
+    file(CHANGING, "utimes", |a| Change::times(a[1], Some(1000)).of(Place::file(a[0]))),
+    file(CHANGING, "futimesat", |a| Change::times(a[2], Some(1000)).of(Place::at_or_descriptor(a[0], a[1], 0))),
+    file(CHANGING, "utimensat", |a| Change::times(a[2], Some(1)).of(Place::at_or_descriptor(a[0], a[1], a[3]))),
+    file(CHANGING, "setxattr", |a| Change::set_attribute(a).of(Place::file(a[0]))),
+    file(CHANGING, "lsetxattr", |a| Change::set_attribute(a).of(Place::entry(a[0]))),
+    file(CHANGING, "fsetxattr", |a| Change::set_attribute(a).of(Place::descriptor(a[0]))),
+    file(CHANGING, "removexattr", |a| Change::RemoveAttribute { name: a[1] }.of(Place::file(a[0]))),
+    file(CHANGING, "lremovexattr", |a| Change::RemoveAttribute { name: a[1] }.of(Place::entry(a[0]))),
+    file(CHANGING, "fremovexattr", |a| Change::RemoveAttribute { name: a[1] }.of(Place::descriptor(a[0]))),
+    deny(METADATA, "setxattrat removexattrat file_setattr", &[], ENOSYS),
+    deny(METADATA, "ioctl", &SETS_FILE_ATTRIBUTE, EPERM),
+    // FS_IOC_FSSETXATTR, FS_IOC_SETVERSION and FS_IOC_SET_ENCRYPTION_POLICY.
+    deny(METADATA, "ioctl", &[Test::is(1, 0x401c_5820)], EPERM),
+    deny(METADATA, "ioctl", &[Test::is(1, 0x4008_7602)], EPERM),
+    deny(METADATA, "ioctl", &[Test::masked(1, 0xffff, 0x6613)], EPERM),
+
+    // Other processes.
+    deny(PROCESSES, IPC, &[], EPERM),
+    notify(PROCESSES, "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr",
+        &[Test::is(0, 0).not()], Handler::Process(|a| a[0])),
+    notify(PROCESSES, "setpriority", &[], Handler::Process(|a| priority_target(a[0], a[1]))),
+    // It numbers its kinds of target from one.
+    notify(PROCESSES, "ioprio_set", &[], Handler::Process(|a| priority_target(a[0].wrapping_sub(1), a[1]))),
+    notify(SIGNALS, "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", &[], Handler::Process(|a| a[0])),
+    notify(SIGNALS, "fcntl", &[Test::is(1, F_SETOWN)], Handler::Process(|a| a[2])),
+    // These name their target by descriptor or in memory, either of which can change once judged.
+    deny(SIGNALS, "pidfd_open pidfd_send_signal", &[], ENOSYS),
+    deny(SIGNALS, "fcntl", &[Test::is(1, F_SETOWN_EX)], EPERM),
+    deny(SIGNALS, "ioctl", &[Test::is(1, FIOSETOWN)], EPERM),
+    deny(SIGNALS, "ioctl", &[Test::is(1, SIOCSPGRP)], EPERM),
+
+    // The dynamic loader.
+    notify(LOADER, "mmap", &[Test::has_any(3, MAP_ANONYMOUS).not()], Handler::MapFile),
+    // Landlock does not see a memfd being executed.
+    deny(LOADER, "memfd_create", &[Test::has_any(1, MFD_NOEXEC_SEAL as c_int).not()], ENOSYS),
+
+    // io_uring does all of the above without a system call to see.
+    deny(ENFORCING, "io_uring_setup", &[], ENOSYS),
+];
+
+/// The `which` and `who` of setpriority(2): a process, a group, or all of a user's processes.
+fn priority_target(which: i32, who: i32) -> i32 {
+    match which {
+        0 => who,
+        1 => who.wrapping_neg(),
+        _ => -1,
+    }
+}
+
+fn rows(intercept: Intercept) -> impl Iterator<Item = &'static Row> {
+    TABLE.iter().filter(move |row| row.applies.intersects(intercept))
+}
+
+/// The seccomp rules for a supervisor that is to do `intercept`.
+pub fn rules(intercept: Intercept) -> Vec<Rule> {
+    rows(intercept).map(|row| row.rule).collect()
+}
+
+/// The handler of each call that those rules send to it, by number.
+pub fn handlers(intercept: Intercept) -> HashMap<u32, Handler> {
+    let mut handlers = HashMap::new();
+    for row in rows(intercept) {
+        if let Some(handler) = row.handler {
+            handlers.extend(Arch::NATIVE.numbers(row.rule.calls).map(|number| (number, handler)));
+        }
+    }
+    handlers
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use stockade_jail::seccomp::allow_list;
+
+    #[test]
+    fn every_name_is_a_system_call() {
+        for name in TABLE.iter().flat_map(|row| row.rule.calls.split(' ')) {
+            assert!(Arch::X86_64.number(name).is_some(), "{name:?}");
+        }
+    }
+
+    #[test]
+    fn every_allowed_change_of_metadata_has_a_handler() {
+        let handlers = handlers(METADATA);
+        for number in Arch::NATIVE.numbers(allow_list::METADATA) {
+            let Handler::File(decode) = handlers[&number] else { panic!("{number}") };
+            assert!(matches!(decode([0; 6]), FileCall::Change { .. }), "{number}");
+        }
+    }
+}

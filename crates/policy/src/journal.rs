@@ -1,0 +1,89 @@
+//! What the supervisor saw of a sandbox while it ran, kept within bounds for its report.
+
+use crate::verdict::{Denial, Operation};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use stockade_jail::sys::lock;
+
+/// Of probes, and of other denials: a flood of the one cannot push out the other.
+const MAX_DENIALS: usize = 1000;
+
+/// Told of each refused destination, once, as it happens.
+pub type Listener = Arc<dyn Fn(&Denial) + Send + Sync>;
+
+#[derive(Default)]
+struct Entries {
+    /// Each with the number of its latest occurrence.
+    denials: HashMap<(Operation, String), (u64, Denial)>,
+    occurrences: u64,
+    /// How many are kept of other denials, and of probes.
+    kept: [usize; 2],
+    overflowed: bool,
+    /// Each with whether it matters even if the command succeeds.
+    notes: Vec<(String, bool)>,
+}
+
+#[derive(Default)]
+pub struct Journal {
+    entries: Mutex<Entries>,
+    listener: Option<Listener>,
+}
+
+impl Journal {
+    pub fn new(listener: Option<Listener>) -> Self {
+        Self { entries: Mutex::default(), listener }
+    }
+
+    pub fn deny(&self, denial: Denial) {
+        let mut entries = lock(&self.entries);
+        entries.occurrences += 1;
+        let occurrence = entries.occurrences;
+        let key = (denial.operation, denial.target.clone());
+        if let Some((latest, known)) = entries.denials.get_mut(&key) {
+            *latest = occurrence;
+            known.probe &= denial.probe;
+        } else if entries.kept[usize::from(denial.probe)] == MAX_DENIALS {
+            entries.overflowed = true;
+        } else {
+            entries.kept[usize::from(denial.probe)] += 1;
+            entries.denials.insert(key, (occurrence, denial.clone()));
+            drop(entries);
+            if let Some(tell) = &self.listener
+                && denial.is_destination()
+                && !denial.probe
+            {
+                tell(&denial);
+            }
+        }
+    }
+
+    /// Keeps a likely reason for the command to fail.
+    pub fn note(&self, note: String) {
+        self.keep((note, false));
+    }
+
+    /// Keeps a failure that the command could not have seen.
+    pub fn warn(&self, warning: String) {
+        self.keep((warning, true));
+    }
+
+    fn keep(&self, note: (String, bool)) {
+        let notes = &mut lock(&self.entries).notes;
+        if notes.iter().filter(|it| it.1 == note.1).count() < 8 && !notes.contains(&note) {
+            notes.push(note);
+        }
+    }
+
+    /// Takes the denials, the warnings, and the notes if the command `failed`. Probes come last;
+    /// among the rest, what was refused just before the end is the likeliest to matter.
+    pub fn take(&self, failed: bool) -> (Vec<Denial>, Vec<String>) {
+        let Entries { denials, overflowed, notes, .. } = std::mem::take(&mut *lock(&self.entries));
+        let mut denials: Vec<_> = denials.into_values().collect();
+        denials.sort_by_key(|(latest, denial)| (denial.probe, std::cmp::Reverse(*latest)));
+        let mut notes =
+            Vec::from_iter(notes.into_iter().filter(|it| failed || it.1).map(|it| it.0));
+        notes
+            .extend(overflowed.then(|| format!("only the first {MAX_DENIALS} denials are listed")));
+        (denials.into_iter().map(|(_, denial)| denial).collect(), notes)
+    }
+}

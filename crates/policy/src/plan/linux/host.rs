@@ -1,0 +1,47 @@
+//! What a Linux host offers.
+
+use rustix::process::{geteuid, getuid};
+
+pub const ENABLE_NAMESPACES: &str = "allow user namespaces (`stockade doctor` says how)";
+pub const ENABLE_LANDLOCK: &str =
+    "use Linux 5.19 or later with landlock in the lsm= boot parameter";
+
+/// The Landlock ABI that first had each feature.
+pub const ABI_TRUNCATE: u8 = 3;
+pub const ABI_SCOPES: u8 = 6;
+pub const ABI_UNIX_PATHS: u8 = 9;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Host {
+    /// Why namespaces cannot be used, once that has been found out.
+    pub no_namespaces: Option<String>,
+    /// Zero for none, and for ABI 1, which would forbid every rename across directories.
+    pub landlock: u8,
+    /// A container's manager already holds the one seccomp listener that a process can have.
+    pub no_listener: bool,
+    /// A cgroup has been tried, and could not be made.
+    pub no_cgroup: bool,
+    pub release: (u32, u32),
+    pub is_root: bool,
+}
+
+impl Host {
+    /// This host, as far as can be told without trying.
+    pub fn current() -> Self {
+        let name = rustix::system::uname();
+        let release = name.release().to_string_lossy();
+        let mut numbers =
+            release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+        let abi = stockade_jail::sys::landlock_abi();
+        Self {
+            landlock: if abi > 1 { abi } else { 0 },
+            release: (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)),
+            is_root: getuid().is_root() || geteuid().is_root(),
+            ..Self::default()
+        }
+    }
+
+    pub fn has_namespaces(&self) -> bool {
+        self.no_namespaces.is_none()
+    }
+}

@@ -1,0 +1,76 @@
+//! Which calls go to the supervisor, because the kernel's walls cannot decide them on this host.
+
+use super::host::{ABI_SCOPES, ABI_TRUNCATE, ABI_UNIX_PATHS, Host};
+use crate::plan::Setup;
+use crate::policy::Policy;
+use crate::profile::Guarantee;
+
+bitflags::bitflags! {
+    /// What the supervisor does for a sandbox, beyond watching it run.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub struct Intercept: u16 {
+        /// See each `connect`, to list refusals and to carry allowed connections out.
+        const CONNECT = 1;
+        /// Judge and make unix connections, where Landlock cannot.
+        const UNIX = 1 << 1;
+        /// Judge and make IP connections, where there is no network namespace.
+        const IP = 1 << 2;
+        /// Make the writes that the policy allows but the kernel's walls cannot express.
+        const WRITES = 1 << 3;
+        /// Judge and make changes of mode, owner, times and xattrs.
+        const METADATA = 1 << 4;
+        /// Judge calls that name another process, where there is no PID namespace.
+        const PROCESSES = 1 << 5;
+        /// Judge signals too, where Landlock cannot.
+        const SIGNALS = 1 << 6;
+        /// Keep the dynamic loader from being run as a program.
+        const LOADER = 1 << 7;
+        /// See renames, to say why a staged one failed.
+        const RENAMES = 1 << 8;
+        /// See every use of a path and every refused call.
+        const EXPLAIN = 1 << 9;
+    }
+}
+
+/// Whether some destination outside the sandbox can be reached.
+pub(super) fn has_gateway(policy: &Policy, setup: &Setup) -> bool {
+    !policy.network.allow.is_empty() || !policy.network.host_ports.is_empty() || setup.can_approve
+}
+
+pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
+    let keeps = |guarantee| !policy.waives(guarantee);
+    let abi = host.landlock;
+    let no_namespaces = !host.has_namespaces();
+    let mut chosen = Intercept::empty();
+
+    let sees_connections = has_gateway(policy, setup) || !host.no_listener;
+    chosen.set(Intercept::CONNECT, keeps(Guarantee::Network) && sees_connections || setup.explain);
+    let makes_connections = no_namespaces && keeps(Guarantee::Network);
+    chosen.set(Intercept::IP, makes_connections);
+    // Landlock cannot judge a connection that the supervisor makes.
+    let landlock_judges_sockets = abi >= ABI_UNIX_PATHS && !makes_connections;
+    chosen.set(Intercept::UNIX, keeps(Guarantee::Sockets) && !landlock_judges_sockets);
+
+    let does_without_writes =
+        host.no_listener && policy.waives(Guarantee::Metadata) && abi >= ABI_TRUNCATE;
+    let writes_beside_protected = no_namespaces && abi > 0 && !does_without_writes;
+    chosen.set(Intercept::WRITES, writes_beside_protected || policy.commits() && !policy.is_staged);
+
+    // A script can name `/proc/self/exe`, which is this program on the host's writable mount.
+    let lists_own_program = match (&policy.exec.allow, &policy.own_program) {
+        (Some(listed), Some(own)) => listed.contains_key(own),
+        _ => false,
+    };
+    let reaches_hosts_mounts =
+        no_namespaces || abi == 0 || lists_own_program || !setup.guarded_streams.is_empty();
+    chosen.set(Intercept::METADATA, keeps(Guarantee::Metadata) && reaches_hosts_mounts);
+
+    let sees_hosts_processes = no_namespaces && keeps(Guarantee::Processes);
+    chosen.set(Intercept::PROCESSES, sees_hosts_processes);
+    chosen.set(Intercept::SIGNALS, sees_hosts_processes && abi < ABI_SCOPES);
+
+    chosen.set(Intercept::LOADER, policy.exec.allow.is_some() && keeps(Guarantee::Files));
+    chosen.set(Intercept::RENAMES, !setup.overlays.is_empty() && !host.no_listener);
+    chosen.set(Intercept::EXPLAIN, setup.explain);
+    chosen
+}

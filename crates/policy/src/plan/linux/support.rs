@@ -1,0 +1,81 @@
+//! Refusing a policy that needs more than the host has. No wall is ever dropped in silence.
+
+use super::host::{ENABLE_LANDLOCK, ENABLE_NAMESPACES, Host};
+use super::intercept::Intercept;
+use super::landlock;
+use crate::error::{ErrorKind, Result};
+use crate::plan::{Setup, cannot_keep};
+use crate::policy::Policy;
+use crate::profile::Guarantee;
+use crate::text::quoted;
+
+pub fn check(policy: &Policy, setup: &Setup, host: &Host, intercept: Intercept) -> Result<()> {
+    if let Some(why) = &host.no_namespaces {
+        check_without_namespaces(policy, setup, host, why)?;
+    }
+    if host.landlock == 0 && policy.exec.allow.is_some() {
+        give_up(policy, Guarantee::Files, "exec.allow needs Landlock", ENABLE_LANDLOCK)?;
+    }
+    if host.landlock == 0 && !setup.guarded_streams.is_empty() {
+        let cause = "without Landlock, a device given as a standard stream could be opened again for writing";
+        give_up(policy, Guarantee::Files, cause, "use a pipe")?;
+    }
+    if setup.overlays.values().any(|it| it.directory.is_none()) && host.release < (6, 6) {
+        let cause = "discard_writes needs Linux 6.6; use --stage DIR instead";
+        return Err(ErrorKind::Unsupported.because(cause));
+    }
+    if host.no_listener {
+        check_without_listener(policy, intercept)?;
+    }
+    Ok(())
+}
+
+/// `guarantee` cannot be kept, so this fails unless the policy waives it.
+fn give_up(policy: &Policy, guarantee: Guarantee, cause: &str, fix: &str) -> Result<()> {
+    if policy.waives(guarantee) { Ok(()) } else { Err(cannot_keep(guarantee, cause, fix)) }
+}
+
+fn check_without_namespaces(policy: &Policy, setup: &Setup, host: &Host, why: &str) -> Result<()> {
+    if !setup.overlays.is_empty() {
+        let cause = format!("staging writes needs namespaces ({why}).");
+        return Err(ErrorKind::Unsupported.because(cause).with_fix(ENABLE_NAMESPACES));
+    }
+    if host.landlock == 0 {
+        let cause = format!("it has no Landlock, and no namespaces ({why})");
+        for guarantee in [Guarantee::Files, Guarantee::Protect, Guarantee::Processes] {
+            give_up(policy, guarantee, &cause, ENABLE_NAMESPACES)?;
+        }
+    }
+    if let Some((path, rule)) = landlock::inexpressible(policy) {
+        let cause = format!(
+            "without namespaces ({why}), {} ({}) cannot be hidden inside a writable grant",
+            quoted(path),
+            rule.origin
+        );
+        let fix =
+            format!("move it out of the grant, grant it by its own path, or {ENABLE_NAMESPACES}");
+        give_up(policy, Guarantee::Protect, &cause, &fix)?;
+    }
+    Ok(())
+}
+
+fn check_without_listener(policy: &Policy, intercept: Intercept) -> Result<()> {
+    let cause = "it needs a seccomp listener, and an outer sandbox holds the only one";
+    let mut for_network = Intercept::IP;
+    for_network.set(Intercept::CONNECT, !intercept.contains(Intercept::EXPLAIN));
+    for (guarantee, needs) in [
+        (Guarantee::Network, for_network),
+        (Guarantee::Sockets, Intercept::UNIX),
+        (Guarantee::Metadata, Intercept::METADATA),
+        (Guarantee::Processes, Intercept::PROCESSES),
+        (Guarantee::Files, Intercept::LOADER | Intercept::WRITES),
+    ] {
+        if intercept.intersects(needs) {
+            give_up(policy, guarantee, cause, "run stockade outside that sandbox")?;
+        }
+    }
+    if !intercept.is_empty() {
+        return Err(ErrorKind::Unsupported.because(format!("this run cannot be watched: {cause}")));
+    }
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! From a policy to what the kernel will be told.
+
+#[cfg(target_os = "linux")]
+pub mod linux;
+pub mod seatbelt;
+mod setup;
+
+pub use setup::{Enforcer, Overlay, PROXY_PORT, Setup, cannot_keep, rlimits};

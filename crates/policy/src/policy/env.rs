@@ -1,0 +1,90 @@
+//! The command's environment.
+
+use super::caller::Caller;
+use crate::error::{Context, ErrorKind, Result};
+use crate::profile::{Layer, Origin};
+use glob::Pattern;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::sync::Arc;
+
+#[derive(Debug, Clone)]
+pub struct Variable {
+    pub value: OsString,
+    pub origin: Origin,
+    /// Taken from the caller rather than set by a profile.
+    pub is_passed: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Environment {
+    pub variables: BTreeMap<OsString, Variable>,
+    /// To be pointed at the directory that stands in for scratch, where there is one.
+    pub scratch: Vec<String>,
+    pub patterns: Vec<(Pattern, Origin)>,
+}
+
+impl Environment {
+    pub(super) fn resolve(layers: &[Arc<Layer>], caller: &Caller) -> Result<Self> {
+        let mut env = Self::default();
+        env.set("HOME", caller.env.get(OsStr::new("HOME")).unwrap_or(&caller.home.clone().into()));
+        layers.iter().try_for_each(|layer| env.add_layer(layer, caller))?;
+        Ok(env)
+    }
+
+    pub(super) fn add_layer(&mut self, layer: &Layer, caller: &Caller) -> Result<()> {
+        for (index, name) in layer.profile.env.pass.iter().enumerate() {
+            let origin = layer.origin("env.pass", index, name);
+            check_name(name, &origin)?;
+            if name.contains([',', '{']) {
+                return Err(
+                    ErrorKind::Profile.because(format!("{origin}: give each name by itself"))
+                );
+            }
+            let pattern = Pattern::new(name).or_refuse(ErrorKind::Profile, &origin)?;
+            let prefix = name.split(['*', '?', '[']).next().unwrap_or_default();
+            let candidates = caller.env.range(OsString::from(prefix)..);
+            for (name, value) in candidates
+                .take_while(|(name, _)| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+                .filter(|(name, _)| pattern.matches(&name.to_string_lossy()))
+            {
+                let variable =
+                    Variable { value: value.clone(), origin: origin.clone(), is_passed: true };
+                self.variables.insert(name.clone(), variable);
+            }
+            self.patterns.push((pattern, origin));
+        }
+        for (index, name) in layer.profile.env.scratch.iter().enumerate() {
+            check_name(name, &layer.origin("env.scratch", index, name))?;
+            self.scratch.push(name.clone());
+        }
+        for (index, (name, value)) in layer.profile.env.set.iter().enumerate() {
+            let origin = layer.origin("env.set", index, name);
+            check_name(name, &origin)?;
+            if value.contains('\0') {
+                return Err(ErrorKind::Profile.because(format!("{origin}: the value has a NUL")));
+            }
+            self.variables
+                .insert(name.into(), Variable { value: value.into(), origin, is_passed: false });
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        let variable =
+            Variable { value: value.into(), origin: Origin::implied("default"), is_passed: false };
+        self.variables.insert(name.into(), variable);
+    }
+
+    pub fn get(&self, name: &str) -> Option<&OsStr> {
+        self.variables.get(OsStr::new(name)).map(|variable| &*variable.value)
+    }
+}
+
+fn check_name(name: &str, origin: &Origin) -> Result<()> {
+    if name.is_empty() || name.contains(|c: char| c == '=' || c == '\0' || c.is_whitespace()) {
+        let cause = "a variable's name cannot be empty, or have a space, = or NUL in it";
+        return Err(ErrorKind::Profile.because(format!("{origin}: {cause}")));
+    }
+    Ok(())
+}

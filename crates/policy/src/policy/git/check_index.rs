@@ -1,0 +1,194 @@
+//! Checking a new index. git believes the paths in one: `commit -a` reads each, `checkout .` writes
+//! each, and `status` enters each submodule and obeys its config.
+
+use super::check::{Objection, shown, unchecked};
+use super::config::Config;
+use super::index::{self, Entry, Index};
+use super::{Guarded, common_dir, hash_len, read, working_tree};
+use crate::policy::paths::Recorder;
+use rustix::fs::{Mode, OFlags};
+use sha2::Digest;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// Those from which git takes no path that is not checked here. The untracked cache names
+/// directories for git to list, and a split index has entries elsewhere. git finds `IEOT` only by
+/// way of `EOIE`.
+const EXTENSIONS: [&[u8]; 5] = [b"TREE", b"REUC", b"FSMN", b"sdir", b"IEOT"];
+
+/// Whether `contents` may become an index of the git directory `dir`.
+pub fn check(dir: &Path, contents: &[u8], guarded: &[Guarded]) -> Result<(), Objection> {
+    let hash_len = hash_len(&Recorder::default(), dir).map_err(unchecked)?;
+    let new = Index::parse(contents, hash_len).ok_or("is malformed")?;
+    if let Some((name, _)) = new.extensions.iter().find(|(name, _)| !EXTENSIONS.contains(name)) {
+        return Err(format!("has the extension {}, which cannot be checked", shown(name)));
+    }
+    // git looks for this one from the end, and it can send git to entries other than those read here.
+    for from_end in [32 + hash_len, 12 + 2 * hash_len] {
+        let at = contents.len().checked_sub(from_end);
+        if at.is_some_and(|at| contents[at..].starts_with(b"EOIE")) {
+            return Err("is malformed".into());
+        }
+    }
+    let tree = Tree::of(dir, guarded).map_err(unchecked)?;
+    let is_ordinary = |entry: &Entry| {
+        (entry.is_file() || entry.is_link())
+            && is_in_tree(&entry.path)
+            && tree.guards(&entry.path).next().is_none()
+    };
+    if new.entries.iter().chain(&new.resolved).all(is_ordinary) {
+        return Ok(());
+    }
+    let judge = |old: Index| {
+        let submodules = old.entries.iter().filter(|entry| entry.is_submodule());
+        let submodules = HashSet::from_iter(submodules.map(|entry| &*entry.path));
+        let mut standing = HashSet::new();
+        // An entry can become a resolved one unjudged, and not the reverse.
+        for (old, new) in [(&old.entries, &new.entries), (&old.resolved, &new.resolved)] {
+            standing.extend(old.iter().filter(|entry| !is_ordinary(entry)));
+            for entry in new.iter().filter(|it| !is_ordinary(it) && !standing.contains(it)) {
+                tree.check_change(entry, &submodules)?;
+            }
+        }
+        Ok(())
+    };
+    match read::open(&Recorder::default(), &dir.join("index")).map_err(unchecked)? {
+        Some(file) => index::inspect(&Recorder::default(), dir, &file, judge).map_err(unchecked)?,
+        None => judge(Index::default()),
+    }
+}
+
+/// Whether `path` stays in the working tree and out of every `.git`, under any of its spellings.
+fn is_in_tree(path: &[u8]) -> bool {
+    path.split(|&byte| byte == b'/').all(|part| {
+        let is_dot_git = [&b".git"[..], b"git~1"].iter().any(|name| {
+            part.split_at_checked(name.len()).is_some_and(|(start, rest)| {
+                start.eq_ignore_ascii_case(name) && rest.iter().all(|byte| b". ".contains(byte))
+            })
+        });
+        !matches!(part, b"" | b"." | b"..") && !is_dot_git
+    })
+}
+
+/// A working tree, and what the run cannot change in it.
+struct Tree {
+    top: PathBuf,
+    /// Relative to the top, and empty for all of it.
+    guarded: Vec<Guarded>,
+    heeds_modes: bool,
+}
+
+impl Tree {
+    fn of(dir: &Path, guarded: &[Guarded]) -> crate::error::Result<Self> {
+        let top = working_tree(&Recorder::default(), dir)?;
+        let mut within = Vec::new();
+        for guard in guarded {
+            if let Ok(path) = guard.path.strip_prefix(&top) {
+                within.push(Guarded { path: path.into(), ..*guard });
+            } else if top.starts_with(&guard.path) {
+                within.push(Guarded { path: PathBuf::new(), ..*guard });
+            }
+        }
+        let config = Config::read(
+            &Recorder::default(),
+            &common_dir(&Recorder::default(), dir)?.join("config"),
+        )?;
+        let heeds_modes = config.get("core", "filemode") != Some("false".as_ref());
+        Ok(Self { top, guarded: within, heeds_modes })
+    }
+
+    /// The guarded paths that git would touch by writing `path`: those that are it, hold it, or are
+    /// in a directory that it would replace.
+    fn guards(&self, path: &[u8]) -> impl Iterator<Item = &Guarded> {
+        self.guarded.iter().filter(move |guard| {
+            let guard = guard.path.as_os_str().as_bytes();
+            let (short, long) =
+                if guard.len() < path.len() { (guard, path) } else { (path, guard) };
+            let (start, rest) = long.split_at(short.len());
+            short.is_empty()
+                || matches!(rest, [] | [b'/', ..])
+                    && start.eq_ignore_ascii_case(short)
+                    && (start == short || self.is_same_file(start, short))
+        })
+    }
+
+    /// Some filesystems ignore case.
+    fn is_same_file(&self, one: &[u8], other: &[u8]) -> bool {
+        let identity = |name| {
+            let meta = self.top.join(OsStr::from_bytes(name)).symlink_metadata().ok()?;
+            Some((meta.dev(), meta.ino()))
+        };
+        identity(one).is_some_and(|it| Some(it) == identity(other))
+    }
+
+    /// Judges an entry that is not ordinary, and that the standing index lacks.
+    fn check_change(&self, entry: &Entry, submodules: &HashSet<&[u8]>) -> Result<(), Objection> {
+        let name = shown(&entry.path);
+        if entry.is_submodule() {
+            let is_known = submodules.contains(&*entry.path);
+            return if is_known { Ok(()) } else { Err(format!("adds a submodule, {name}")) };
+        }
+        if !entry.is_file() && !entry.is_link() {
+            // git expands it into entries that are not seen here.
+            return Err(format!(
+                "changes {name}, a directory of a sparse index, and stockade cannot see whether \
+                 that adds a submodule"
+            ));
+        }
+        if !is_in_tree(&entry.path) {
+            return Err(format!("names {name}, which is outside the working tree"));
+        }
+        if self.guards(&entry.path).any(|guard| !guard.is_readable) {
+            return Err(format!("names {name}, which is denied"));
+        }
+        if self.describes_file(entry) != Some(true) {
+            return Err(format!("would change {name}, which is protected"));
+        }
+        Ok(())
+    }
+
+    /// Whether `entry` is what `git add` makes of the file that is there now.
+    fn describes_file(&self, entry: &Entry) -> Option<bool> {
+        let path = self.top.join(OsStr::from_bytes(&entry.path));
+        let parent = path.parent()?;
+        if parent.canonicalize().ok()? != parent {
+            return None;
+        }
+        if entry.is_link() {
+            return Some(is_blob(entry.id, &path.read_link().ok()?.into_os_string().into_vec()));
+        }
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(&path, flags, Mode::empty()).ok()?);
+        let meta = file.metadata().ok().filter(|meta| meta.is_file())?;
+        if self.heeds_modes && (meta.mode() ^ entry.mode) & 0o100 != 0 {
+            return Some(false);
+        }
+        let contents = read::contents(&file, read::MAX_BYTES).ok()?;
+        Some(is_blob(entry.id, &contents) || is_blob(entry.id, &without_crlf(&contents)))
+    }
+}
+
+fn is_blob(id: &[u8], contents: &[u8]) -> bool {
+    let header = format!("blob {}\0", contents.len());
+    if id.len() == 32 {
+        sha2::Sha256::new().chain_update(header).chain_update(contents).finalize()[..] == *id
+    } else {
+        sha1::Sha1::new().chain_update(header).chain_update(contents).finalize()[..] == *id
+    }
+}
+
+/// As git stores a text.
+fn without_crlf(contents: &[u8]) -> Vec<u8> {
+    let mut text = Vec::with_capacity(contents.len());
+    for &byte in contents {
+        if byte == b'\n' && text.last() == Some(&b'\r') {
+            text.pop();
+        }
+        text.push(byte);
+    }
+    text
+}

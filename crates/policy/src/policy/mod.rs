@@ -1,0 +1,344 @@
+//! Layers and facts about the host become one [`Policy`]. Enforcement, `check`, `why` and
+//! `--explain` all read from it.
+
+mod access;
+pub mod cache;
+mod caller;
+mod ceiling;
+mod dependencies;
+mod describe;
+pub mod digest;
+mod env;
+pub mod exec;
+mod files;
+pub mod git;
+pub mod globs;
+mod grants;
+mod homes;
+mod judge;
+pub mod links;
+mod network;
+mod path_map;
+pub mod paths;
+pub mod patterns;
+mod program;
+
+pub use access::WriteAccess;
+pub use caller::{Caller, Variables};
+pub use dependencies::{Dependencies, Uncacheable};
+pub use describe::Line;
+pub use env::Environment;
+pub use files::{Access, Files, Rule};
+pub use judge::{GENERATED_FILES, MACHINE_FACTS, is_often_probed};
+pub use network::Network;
+pub use path_map::PathMap;
+pub use program::Program;
+
+use crate::error::{Context, ErrorKind, Result};
+use crate::profile::{self, Digest, GitAccess, Guarantee, Layer, Limit, Origin, Reference};
+use crate::text::quoted;
+use grants::Grants;
+use paths::Recorder;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// The origin of the rules that keep a run from changing profiles, records and stockade itself.
+pub const OWN_FILES: &str = "stockade's own files";
+
+/// Where stockade keeps the user's profiles, and its cache.
+pub fn own_directories() -> [PathBuf; 2] {
+    [profile::config_dir(), cache::directory()]
+}
+
+/// Everything that a policy is resolved from.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Request {
+    pub profiles: Vec<Reference>,
+    pub cwd: Option<PathBuf>,
+    pub ceiling: Vec<Reference>,
+    /// The command's program, and the digest that it must have.
+    pub pin: Option<(OsString, Digest)>,
+    /// stockade's own files, how far they are kept from the run, and what to call them.
+    pub reserved: Vec<(PathBuf, Access, &'static str)>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Syscalls {
+    pub allow: Vec<(String, Origin)>,
+    pub deny: Vec<(String, Origin)>,
+}
+
+/// What a command may do on this host, with every path real and every rule's origin known.
+#[derive(Debug, Clone)]
+pub struct Policy {
+    pub caller: Arc<Caller>,
+    pub cwd: PathBuf,
+    /// The supervisor's.
+    pub own_program: Option<PathBuf>,
+    pub files: Files,
+    pub git: git::Git,
+    pub exec: exec::Exec,
+    pub env: Environment,
+    pub network: Network,
+    pub limits: BTreeMap<Limit, (u64, Origin)>,
+    pub syscalls: Syscalls,
+    pub waived: BTreeMap<Guarantee, Origin>,
+    pub discards_writes: bool,
+    /// Writes go to a layer, kept or discarded, and not to the host.
+    pub is_staged: bool,
+    has_mounts: bool,
+    ceiling: Option<Arc<Policy>>,
+}
+
+impl Policy {
+    pub fn resolve(request: &Request, caller: &Arc<Caller>, recorder: &Recorder) -> Result<Self> {
+        Self::resolve_with(request, caller, recorder, profile::stack)
+    }
+
+    /// Like [`Self::resolve`], where `stack` gives the layers that profiles stand for.
+    pub fn resolve_with(
+        request: &Request,
+        caller: &Arc<Caller>,
+        recorder: &Recorder,
+        stack: impl Fn(&[Reference]) -> Result<Vec<Arc<Layer>>>,
+    ) -> Result<Self> {
+        let layers = stack(&request.profiles)?;
+        let mut ceiling = None;
+        if !request.ceiling.is_empty() {
+            // The ceiling's relative paths must not follow a working directory that is asked for.
+            let fixed = Request { reserved: request.reserved.clone(), ..Request::default() };
+            let bound = Self::resolve_layers(&stack(&request.ceiling)?, &fixed, caller, recorder)?;
+            bound.check_working_directory(recorder)?;
+            bound.admit_named_programs(&layers, request, recorder)?;
+            ceiling = Some(bound);
+        }
+        let mut policy = Self::resolve_layers(&layers, request, caller, recorder)?;
+        if let Some(ceiling) = &ceiling {
+            policy.hold_under(ceiling)?;
+        }
+        policy.check_working_directory(recorder)?;
+        Ok(Self { ceiling: ceiling.map(Arc::new), ..policy })
+    }
+
+    /// The default policy in `dir`, unless that cannot be a workspace, as /tmp cannot.
+    pub fn of_workspace(dir: &Path, caller: &Arc<Caller>) -> Result<Option<Self>> {
+        let request = Request { cwd: Some(dir.into()), ..Request::default() };
+        let recorder = Recorder::default();
+        let policy = Self::resolve_layers(&profile::stack(&[])?, &request, caller, &recorder)?;
+        Ok(policy.check_working_directory(&recorder).is_ok().then_some(policy))
+    }
+
+    /// This policy with one more layer, which sets only limits and variables other than `PATH`.
+    /// Those change nothing about files, so the host is not looked at again.
+    pub fn topped_with(&self, layer: &Layer) -> Result<Self> {
+        let mut policy = self.clone();
+        policy.env.add_layer(layer, &self.caller)?;
+        policy.add_settings(layer);
+        if let Some(ceiling) = &self.ceiling {
+            policy.hold_environment(ceiling)?;
+            policy.hold_limits(ceiling)?;
+        }
+        Ok(policy)
+    }
+
+    fn resolve_layers(
+        layers: &[Arc<Layer>],
+        request: &Request,
+        caller: &Arc<Caller>,
+        recorder: &Recorder,
+    ) -> Result<Self> {
+        let cwd = links::working_directory(caller, request.cwd.as_deref(), recorder)?;
+        let env = Environment::resolve(layers, caller)?;
+        let mut exec = exec::Exec::resolve(layers, caller, &cwd, &env)?;
+        if let Some((name, digest)) = &request.pin {
+            let path = exec::find(name, &cwd, &env)?;
+            path.metadata().or_refuse(ErrorKind::NotFound, quoted(name))?;
+            exec.pin(path, *digest, Origin::implied("--sha256"), caller.cache)?;
+        }
+        for file in layers.iter().flat_map(|layer| &layer.file) {
+            recorder.reading(&caller.cwd.join(file));
+        }
+        if !exec.named.is_empty() {
+            recorder.give_up();
+        }
+        let mut policy = Self {
+            caller: caller.clone(),
+            cwd,
+            own_program: std::env::current_exe().ok(),
+            files: Files::default(),
+            git: git::Git::default(),
+            exec,
+            env,
+            network: Network::resolve(layers),
+            limits: BTreeMap::new(),
+            syscalls: Syscalls::default(),
+            waived: BTreeMap::new(),
+            discards_writes: false,
+            is_staged: false,
+            has_mounts: true,
+            ceiling: None,
+        };
+        for layer in layers {
+            policy.add_settings(layer);
+        }
+        policy.resolve_files(layers, request, recorder)?;
+        Ok(policy)
+    }
+
+    fn add_settings(&mut self, layer: &Layer) {
+        let profile = &layer.profile;
+        for (limit, value) in profile.limits.values(stockade_jail::sys::physical_memory()) {
+            self.limits.insert(limit, (value, layer.origin(limit.key(), 0, limit.spell(value))));
+        }
+        for (index, &guarantee) in profile.without.iter().enumerate() {
+            self.waived.insert(guarantee, layer.origin("without", index, guarantee.name()));
+        }
+        if self.waives(Guarantee::Limits) {
+            self.limits.clear();
+        }
+        let names = |key, names: &[String]| -> Vec<_> {
+            let with_origin =
+                |(index, name): (_, &String)| (name.clone(), layer.origin(key, index, name));
+            names.iter().enumerate().map(with_origin).collect()
+        };
+        self.syscalls.allow.extend(names("syscalls.allow", &profile.syscalls.allow));
+        self.syscalls.deny.extend(names("syscalls.deny", &profile.syscalls.deny));
+        self.git.access = profile.git.access.unwrap_or(self.git.access);
+        self.discards_writes = profile.filesystem.discard_writes.unwrap_or(self.discards_writes);
+    }
+
+    fn resolve_files(
+        &mut self,
+        layers: &[Arc<Layer>],
+        request: &Request,
+        recorder: &Recorder,
+    ) -> Result<()> {
+        let mut grants = Grants::new(&self.caller, &self.cwd, recorder);
+        for layer in layers {
+            grants.add_layer(layer)?;
+        }
+        self.git = git::Git::discover(self.git.access, &self.cwd, &self.caller.home, &mut grants)?;
+        if let Some(origin) = self.waived.get(&Guarantee::Files) {
+            grants.add(Path::new("/"), Access::Write, origin.clone(), false)?;
+        }
+        if self.waives(Guarantee::Network) {
+            for file in GENERATED_FILES {
+                grants.add(
+                    Path::new(file),
+                    Access::Read,
+                    Origin::implied("the host's network"),
+                    true,
+                )?;
+            }
+        }
+        if self.waives(Guarantee::Protect) {
+            grants.drop_restrictions();
+            self.git.access = self.git.access.min(GitAccess::Read);
+        } else {
+            grants.deny_other_homes_credentials(layers)?;
+            let profiles = layers.iter().filter_map(|layer| layer.file.clone());
+            for path in profiles.chain(self.own_program.clone()) {
+                grants.reserve(&self.caller.cwd.join(path), Access::Protect, OWN_FILES)?;
+            }
+            for dir in own_directories() {
+                grants.reserve(&dir, Access::Protect, OWN_FILES)?;
+            }
+            for path in &self.exec.named {
+                grants.reserve(path, Access::Protect, "an allowed or pinned program")?;
+            }
+            for (path, access, reason) in &request.reserved {
+                grants.reserve(&self.caller.cwd.join(path), *access, reason)?;
+            }
+        }
+        self.files = grants.settle()?;
+        Ok(())
+    }
+
+    fn check_working_directory(&self, recorder: &Recorder) -> Result<()> {
+        let Some((at, rule)) = self.files.governing(&self.cwd) else { return Ok(()) };
+        let by_default =
+            at == self.cwd && rule.origin.is_built_in() && !self.waives(Guarantee::Files);
+        let cause = match rule.access {
+            Access::Deny => format!("it is denied by {}", rule.origin),
+            Access::Scratch if by_default => "it is a scratch path, which starts empty".into(),
+            access
+                if access.is_readable()
+                    && by_default
+                    && (!self.caller.can_be_workspace(&self.cwd)
+                        || self.is_in_a_home(recorder)) =>
+            {
+                "that would open the whole home directory".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(ErrorKind::Policy.because(format!(
+            "{} cannot be the workspace: {cause}. Change to a project's directory or pass --cwd DIR",
+            quoted(&self.cwd)
+        )))
+    }
+
+    /// Whether the working directory is a home that no account names. If it is one, its
+    /// credential stores have rules by now, so most directories need no closer look.
+    fn is_in_a_home(&self, recorder: &Recorder) -> bool {
+        self.files.below(&self.cwd).any(|(_, rule)| rule.origin.is_from("credentials"))
+            && homes::looks_lived_in(&self.cwd, &mut recorder.resolver())
+    }
+
+    /// Lowers the output limit to `most`, for whoever must hold all of the output.
+    pub fn hold_output_within(&mut self, most: Option<u64>) {
+        if let Some(most) = most
+            && self.limit(Limit::Output).is_none_or(|own| own > most)
+        {
+            self.limits
+                .insert(Limit::Output, (most, Origin::implied("the most output that is held")));
+        }
+    }
+
+    /// Whether there is a repository that the command may commit to.
+    pub fn commits(&self) -> bool {
+        self.git.access == GitAccess::Commit && !self.git.dirs.is_empty()
+    }
+
+    /// Readies the policy for a run whose writes go to a layer. Nothing in a layer reaches the host
+    /// unless it is applied, and `apply` takes of a git directory only what a commit writes. So
+    /// there git can be given the directory, less its config, hooks and reftable.
+    pub fn stage(&mut self) {
+        self.is_staged = true;
+        for dir in self.git.dirs.iter().rev().filter(|_| self.git.access == GitAccess::Commit) {
+            let Some(rule) = self.files.governing(&dir.path).map(|(_, rule)| rule.clone()) else {
+                continue;
+            };
+            for (name, access) in [
+                ("", Access::Write),
+                ("config", Access::Protect),
+                ("hooks", Access::Protect),
+                ("reftable", Access::Protect),
+            ] {
+                let path: PathBuf = dir.path.join(name).components().collect();
+                if let Ok(meta) = path.symlink_metadata()
+                    && !meta.is_symlink()
+                    && self.files.is_readable(&path)
+                {
+                    let node = Some((&meta).into());
+                    self.files.rules.insert(path, Rule { access, node, ..rule.clone() });
+                }
+            }
+        }
+    }
+
+    /// Whether the policy runs without `guarantee`.
+    pub fn waives(&self, guarantee: Guarantee) -> bool {
+        self.waived.contains_key(&guarantee)
+    }
+
+    pub fn timeout(&self) -> Option<std::time::Duration> {
+        self.limit(Limit::Timeout).map(std::time::Duration::from_millis)
+    }
+
+    /// The value of `limit` in milliseconds, bytes or units, if it is set.
+    pub fn limit(&self, limit: Limit) -> Option<u64> {
+        self.limits.get(&limit).map(|(value, _)| *value)
+    }
+}

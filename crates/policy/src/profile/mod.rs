@@ -1,0 +1,175 @@
+//! Profiles as people write them. Nothing here looks at the host, beyond reading profile files.
+
+mod hosts;
+mod layers;
+mod origin;
+mod parse;
+mod values;
+
+pub use hosts::{Host, HostRule, Range};
+pub use layers::{Layer, config_dir, stack};
+pub use layers::{Reference, built_in_profiles, user_profiles};
+pub use origin::Origin;
+pub use parse::{parse_toml, read_text, with_fix};
+pub use values::{Count, Digest, Guarantee, Limit, Size, Span};
+
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+
+/// Declares one table of a profile: every key is optional, and an unknown key is an error.
+macro_rules! tables {
+    ($($table:item)*) => {$(
+        #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+        #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+        #[serde(default, deny_unknown_fields)]
+        #[non_exhaustive]
+        $table
+    )*};
+}
+
+tables! {
+    /// One layer of policy.
+    pub struct Profile {
+        /// The profiles under this one. Absent means `workspace`; empty means nothing.
+        pub extends: Option<Vec<String>>,
+        /// Guarantees to run without.
+        pub without: Vec<Guarantee>,
+        pub filesystem: Filesystem,
+        pub exec: Exec,
+        pub env: Env,
+        pub network: Network,
+        pub limits: Limits,
+        pub syscalls: Syscalls,
+        pub git: Git,
+    }
+
+    /// What can be seen and changed. `~` is home; other relative paths start at the working directory.
+    pub struct Filesystem {
+        /// Readable and executable.
+        pub read: Vec<PathBuf>,
+        /// Readable, executable and writable.
+        pub write: Vec<PathBuf>,
+        /// Read-only inside a writable grant. Globs are allowed.
+        pub protect: Vec<PathBuf>,
+        /// Unreadable inside any grant. Globs are allowed.
+        pub deny: Vec<PathBuf>,
+        /// Private, empty, size-capped and gone after the run.
+        pub scratch: Vec<PathBuf>,
+        /// Device nodes, or directories of them.
+        pub devices: Vec<PathBuf>,
+        /// Unix sockets of the host that may be connected to.
+        pub sockets: Vec<PathBuf>,
+        pub optional: OptionalGrants,
+        /// Send writes to a layer that is thrown away when the run ends.
+        pub discard_writes: Option<bool>,
+    }
+
+    /// Grants that are skipped where they do not exist. Globs and a leading `$VARIABLE` are allowed.
+    pub struct OptionalGrants {
+        pub read: Vec<PathBuf>,
+        pub write: Vec<PathBuf>,
+        pub scratch: Vec<PathBuf>,
+        pub devices: Vec<PathBuf>,
+        pub sockets: Vec<PathBuf>,
+    }
+
+    /// Which programs may run.
+    pub struct Exec {
+        /// The only files that may be executed. Absent means anything readable.
+        pub allow: Option<Vec<PathBuf>>,
+        /// Files, and the SHA-256 digest that each must have.
+        pub pins: BTreeMap<PathBuf, Digest>,
+    }
+
+    /// The command's environment. Everything else is dropped.
+    pub struct Env {
+        /// Names, or globs of names, to take from the caller.
+        pub pass: Vec<String>,
+        /// Variables to set.
+        pub set: BTreeMap<String, String>,
+        /// Variables that name a private directory on hosts where scratch cannot be mounted.
+        pub scratch: Vec<String>,
+    }
+
+    /// What may be reached over TCP.
+    pub struct Network {
+        /// Names, `*.` wildcards, addresses and ranges, each with an optional `:PORT`.
+        pub allow: Vec<HostRule>,
+        /// Non-public ranges that allowed destinations may be in.
+        pub private: Vec<Range>,
+        /// Ports on the host's loopback that the run may reach.
+        pub host_ports: Vec<NonZeroU16>,
+        /// Ports of the run to offer on the host's 127.0.0.1.
+        pub publish: Vec<NonZeroU16>,
+    }
+
+    /// Limits on the whole process tree.
+    pub struct Limits {
+        /// Wall-clock time.
+        pub timeout: Option<Span>,
+        /// Processor time.
+        pub cpu: Option<Span>,
+        /// Memory, with shared mappings and scratch.
+        pub memory: Option<Size>,
+        /// Processes and threads at one time.
+        pub processes: Option<Count>,
+        /// The size of any one file written.
+        pub file_size: Option<Size>,
+        /// Open descriptors in each process.
+        pub open_files: Option<Count>,
+        /// Standard output and standard error together.
+        pub output: Option<Size>,
+        /// All scratch paths together.
+        pub scratch_size: Option<Size>,
+        /// Connections out of the sandbox.
+        pub connections: Option<Count>,
+    }
+
+    /// Changes to the built-in list of system calls.
+    pub struct Syscalls {
+        pub allow: Vec<String>,
+        pub deny: Vec<String>,
+    }
+
+    /// The git repository of the working directory.
+    pub struct Git {
+        pub access: Option<GitAccess>,
+    }
+}
+
+/// What a run may do with the repository of its working directory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum GitAccess {
+    /// No more than the filesystem rules give.
+    #[default]
+    None,
+    /// Read it, from a linked worktree or submodule too.
+    Read,
+    /// Also write objects, refs and the index.
+    Commit,
+}
+
+impl Limits {
+    /// The limits that are set, in milliseconds, bytes or units. Percentages are of `memory`.
+    pub fn values(&self, memory: u64) -> impl Iterator<Item = (Limit, u64)> {
+        let bytes = |size: Option<Size>| size.map(|size| size.bytes(memory));
+        let count = |count: Option<Count>| count.map(|count| count.0);
+        [
+            (Limit::Timeout, self.timeout.map(Span::millis)),
+            (Limit::Cpu, self.cpu.map(Span::millis)),
+            (Limit::Memory, bytes(self.memory)),
+            (Limit::Processes, count(self.processes)),
+            (Limit::FileSize, bytes(self.file_size)),
+            (Limit::OpenFiles, count(self.open_files)),
+            (Limit::Output, bytes(self.output)),
+            (Limit::ScratchSize, bytes(self.scratch_size)),
+            (Limit::Connections, count(self.connections)),
+        ]
+        .into_iter()
+        .filter_map(|(limit, value)| Some((limit, value?)))
+    }
+}

@@ -1,0 +1,303 @@
+//! The scalar values of a profile, spelled the same way in files and flags.
+
+use serde::de::{self, Visitor};
+use serde::{Deserialize, Serialize};
+use std::fmt::{self, Display};
+use std::marker::PhantomData;
+use std::str::FromStr;
+use std::time::Duration;
+
+/// Reads a string or a number through `FromStr`.
+pub(super) struct Spelled<T>(pub &'static str, pub PhantomData<T>);
+
+impl<T: FromStr<Err = String>> Visitor<'_> for Spelled<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.trim().parse().map_err(E::custom)
+    }
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+}
+
+/// Gives serde a type's `FromStr` and `Display`.
+macro_rules! spelled {
+    ($type:ident, $expected:literal, $json:tt) => {
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                from.deserialize_any(super::values::Spelled($expected, std::marker::PhantomData))
+            }
+        }
+
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+
+        #[cfg(feature = "schema")]
+        impl schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!({ "type": $json, "description": $expected })
+            }
+        }
+    };
+}
+pub(super) use spelled;
+
+/// A length of time: `500ms`, `30s`, `1h30m`, or a number of seconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span(pub Duration);
+spelled!(Span, "a time such as \"30s\"", ["string", "number"]);
+
+impl Span {
+    const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+    pub fn millis(self) -> u64 {
+        self.0.min(Self::LONGEST).as_millis() as u64
+    }
+}
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let span = match text.parse::<f64>() {
+            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+            // humantime reads a capital M as months, which nobody means here.
+            Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
+        };
+        match span {
+            Some(span) if span >= Duration::from_millis(1) => Ok(Self(span)),
+            _ => Err(format!("{text:?} is not a time of 1ms or more; write it like \"30s\"")),
+        }
+    }
+}
+
+impl Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
+    }
+}
+
+/// An amount of data: `10K`, `512M`, `2G` (powers of 1024), or a share of the host's memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Size {
+    Bytes(u64),
+    PercentOfMemory(u8),
+}
+spelled!(Size, "a size such as \"512M\"", ["string", "integer"]);
+
+impl Size {
+    pub fn bytes(self, memory: u64) -> u64 {
+        match self {
+            // Keeps later sums from overflowing.
+            Self::Bytes(bytes) => bytes.min(1 << 60),
+            Self::PercentOfMemory(percent) => (memory / 100 * u64::from(percent)) >> 20 << 20,
+        }
+    }
+}
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let size = match text.strip_suffix('%') {
+            Some(percent) => {
+                percent.parse().ok().filter(|n| (1..=100).contains(n)).map(Self::PercentOfMemory)
+            }
+            // With no unit it is in bytes, so a fraction shows that a unit was meant.
+            None if text.parse::<f64>().is_ok_and(|bytes| bytes.fract() != 0.0) => None,
+            None => parse_size::Config::new().with_binary().parse_size(text).ok().map(Self::Bytes),
+        };
+        size.ok_or_else(|| format!("{text:?} is not a size; write it like \"512M\" or \"25%\""))
+    }
+}
+
+impl Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::PercentOfMemory(percent) => write!(f, "{percent}%"),
+            Self::Bytes(0) => f.write_str("0"),
+            Self::Bytes(bytes) => {
+                let steps = (bytes.trailing_zeros() / 10).min(4);
+                write!(f, "{}{}", bytes >> (10 * steps), ["", "K", "M", "G", "T"][steps as usize])
+            }
+        }
+    }
+}
+
+/// A number of things, one or more.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Count(pub u64);
+spelled!(Count, "a whole number of 1 or more", ["integer", "string"]);
+
+impl FromStr for Count {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let count = text.parse::<u32>().ok().filter(|&count| count > 0);
+        count.map(|n| Self(n.into())).ok_or_else(|| format!("{text:?} is not a count of 1 or more"))
+    }
+}
+
+impl Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A SHA-256 digest: 64 hexadecimal digits, with or without `sha256:` before them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Digest(pub [u8; 32]);
+spelled!(Digest, "a digest such as \"sha256:\" and 64 hexadecimal digits", "string");
+
+impl FromStr for Digest {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        hex::FromHex::from_hex(text.strip_prefix("sha256:").unwrap_or(text)).map(Self).map_err(
+            |_| {
+                format!("{text:?} is not 64 hexadecimal digits; `stockade pin PROGRAM` prints them")
+            },
+        )
+    }
+}
+
+impl Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sha256:{}", hex::encode(self.0))
+    }
+}
+
+/// Declares an enum whose variants are shown and read by their snake-case names.
+macro_rules! names {
+    ($(#[$doc:meta])* $type:ident { $($variant:ident = $name:literal),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+        pub enum $type { $(#[serde(rename = $name)] $variant),* }
+
+        impl $type {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),* }
+            }
+        }
+
+        impl Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = de::value::Error;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                Self::deserialize(de::value::StrDeserializer::new(text))
+            }
+        }
+    };
+}
+
+names! {
+    /// Something that a command and all its descendants cannot do.
+    Guarantee {
+        Files = "files",
+        Metadata = "metadata",
+        Protect = "protect",
+        Network = "network",
+        Sockets = "sockets",
+        Processes = "processes",
+        Syscalls = "syscalls",
+        Limits = "limits",
+    }
+}
+
+names! {
+    /// A key of `[limits]`.
+    Limit {
+        Timeout = "timeout",
+        Cpu = "cpu",
+        Memory = "memory",
+        Processes = "processes",
+        FileSize = "file_size",
+        OpenFiles = "open_files",
+        Output = "output",
+        ScratchSize = "scratch_size",
+        Connections = "connections",
+    }
+}
+
+impl Limit {
+    /// The dotted key that sets this limit.
+    pub fn key(self) -> &'static str {
+        [
+            "limits.timeout",
+            "limits.cpu",
+            "limits.memory",
+            "limits.processes",
+            "limits.file_size",
+            "limits.open_files",
+            "limits.output",
+            "limits.scratch_size",
+            "limits.connections",
+        ][self as usize]
+    }
+
+    /// Whether the limit is held from outside, and so is no part of how a sandbox is built.
+    pub fn is_counted_by_supervisor(self) -> bool {
+        matches!(self, Self::Timeout | Self::Output | Self::Connections)
+    }
+
+    /// `value`, in milliseconds, bytes or units, as a profile would spell it.
+    pub fn spell(self, value: u64) -> String {
+        match self {
+            Self::Timeout | Self::Cpu => Span(Duration::from_millis(value)).to_string(),
+            Self::Processes | Self::OpenFiles | Self::Connections => value.to_string(),
+            _ => Size::Bytes(value).to_string(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_and_round_trip() {
+        for (text, bytes) in [("10K", 10240), ("512M", 512 << 20), ("1000", 1000), ("0", 0)] {
+            assert_eq!(text.parse(), Ok(Size::Bytes(bytes)));
+            assert_eq!(Size::Bytes(bytes).to_string(), text);
+        }
+        assert_eq!("1.5 GiB".parse(), Ok(Size::Bytes(3 << 29)));
+        for bad in ["", "-1", "5X", "0%", "101%", "1,5G", "1.5"] {
+            assert!(bad.parse::<Size>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_bare_time_is_seconds() {
+        for (text, millis) in [("30", 30_000), ("0.5", 500), ("1m30s", 90_000), ("2M", 120_000)] {
+            assert_eq!(text.parse::<Span>().unwrap().millis(), millis);
+        }
+        for bad in ["", "0", "-1s", "soon", "nan"] {
+            assert!(bad.parse::<Span>().is_err(), "{bad}");
+        }
+    }
+}
