@@ -81,6 +81,17 @@ fn a_signal_that_ends_the_command_reaches_every_process() {
 }
 
 #[test]
+fn sigint_reaches_the_child_that_a_shell_is_waiting_for() {
+    for world in TIERS.map(World::on) {
+        let ran = start(&world, &[], "sh tidy child; echo went on")(&|child| {
+            await_file(&world, "child.ready");
+            send(child, Signal::INT);
+        });
+        assert_eq!((ran.code, &*ran.stdout, &*world.read("child")), (Some(130), "", "tidied\n"));
+    }
+}
+
+#[test]
 fn a_hook_that_is_cut_short_puts_back_the_edits_that_it_set_aside() {
     needs!("git");
     const HOOK: &str = "#!/bin/sh\ntrap 'sleep 0.2; mv aside edits; exit 1' TERM INT\n\

@@ -28,11 +28,14 @@ fn trial(random: &mut fastrand::Rng) -> Trial {
         _ => ("output", &["print", "child print"][..], random.u64(3..300_000), 1..3, 0..2),
     };
     let unit = if ["cpu", "timeout"].contains(&limit) { "ms" } else { "" };
+    let how = random.choice(ways).unwrap();
+    // A mapping that no sample sees can count for a sixteenth of its size.
+    let slack = if how.contains("mapping") { 4 * M } else { 0 };
     Trial {
         limit,
         setting: format!("limits.{limit} = '{value}{unit}'"),
-        how: random.choice(ways).unwrap(),
-        amount: if is_over { value + random.u64(above) } else { value - random.u64(below) },
+        how,
+        amount: if is_over { value + random.u64(above) } else { value - slack - random.u64(below) },
         is_over,
     }
 }
@@ -118,11 +121,12 @@ fn limits_hold_where_proc_hides_init() {
 fn a_run_that_cannot_be_measured_is_ended() {
     needs!("python3", "unshare", "setpriv");
     for world in TIERS.map(World::on) {
-        // A program that cannot be read is not dumpable, except to the owner of its namespace.
+        // A program that cannot be read is not dumpable. Only root can still see into it.
         world.set_up("cp /bin/sleep closed; chmod 100 closed");
-        let ran = with_hidepid(&world, "--memory 50M", &["./closed", world.by_tier("0.5", "20")]);
-        assert_eq!(ran.code, Some(world.by_tier(0, 137)), "{ran:#?}");
-        let is_measured = world.by_tier(true, false);
+        let is_measured = world.has_namespaces() && common::is_root();
+        let seconds = if is_measured { "0.5" } else { "20" };
+        let ran = with_hidepid(&world, "--memory 50M", &["./closed", seconds]);
+        assert_eq!(ran.code, Some(if is_measured { 0 } else { 137 }), "{ran:#?}");
         assert_eq!(ran.stderr.contains("could not be measured"), !is_measured);
         assert_eq!(ran.report["enforced"].to_string().contains("limits"), is_measured);
         with_hidepid(&world, "", &["./closed", "0.5"]).ok();

@@ -277,3 +277,44 @@ fn a_write_fails_once_the_reader_has_gone() {
         assert_eq!(child.wait().unwrap().code(), Some(128 + libc::SIGPIPE));
     }
 }
+
+/// Runs `script` in a shell that is not confined, where `$RUN` starts a run.
+fn in_a_pipeline(world: &World, flags: &str, script: &str) -> Ran {
+    let mut shell = world.bare("sh");
+    common::locks::pretend(world.host, &mut shell);
+    Ran::of(shell.args(["-c", script]).env("RUN", format!("{} run {flags} --", common::STOCKADE)))
+}
+
+#[test]
+fn lines_stay_whole_in_a_pipe_that_several_runs_write() {
+    needs!("python3");
+    let script = r#"(for letter in a b c d; do
+        $RUN python3 -c "import os
+for _ in range(10000): os.write(1, b'$letter' * 99 + b'\n')" &
+    done; wait) | sort | uniq -c | cut -c -9"#;
+    for world in TIERS.map(World::on) {
+        for flags in ["", "--max-output 10M"] {
+            let ran = in_a_pipeline(&world, flags, script);
+            let counts = Vec::from_iter(ran.ok().lines().map(str::trim));
+            assert_eq!(counts, ["10000 a", "10000 b", "10000 c", "10000 d"], "{flags}");
+        }
+    }
+}
+
+#[test]
+fn input_that_another_process_reads_too_is_never_doubled_in_silence() {
+    let run = r#"$RUN python3 -c "import os, select, time
+select.select([0], [], []); open('offered', 'w')
+while not os.path.exists('taken'): time.sleep(0.01)
+os.read(0, 99)""#;
+    let script = format!(
+        "echo job | {{ exec 3<&0; {run} <&3 & until [ -e offered ]; do sleep 0.01; done
+         cat; touch taken; wait $!; }}"
+    );
+    needs!("python3");
+    for world in TIERS.map(World::on) {
+        let ran = in_a_pipeline(&world, "", &script);
+        assert_eq!((ran.code, &*ran.stdout), (Some(125), "job\n"), "{ran:#?}");
+        assert!(ran.stderr.contains("another process read it at the same time"), "{ran:#?}");
+    }
+}

@@ -164,6 +164,19 @@ fn ctrl_c_ends_the_command_and_the_loop_around_it() {
 }
 
 #[test]
+fn ctrl_c_stops_a_script_while_stockade_waits_for_what_the_command_left() {
+    needs!("bash");
+    for mut user in users() {
+        user.world.file("leave", "(while kill -0 $$; do :; done 2>&-; echo left; sleep 30) &");
+        user.world.file("script", "$RUN -- sh leave; echo went on");
+        user.enters("bash script").sees("left\r\n");
+        eventually("stockade to give the keys back", || !user.is_raw());
+        let said = user.types(CTRL_C).reads_to(PROMPT);
+        assert!(!said.contains("went on"), "{said}");
+    }
+}
+
+#[test]
 fn ctrl_z_stops_the_run_and_fg_resumes_it() {
     needs!("bash");
     for mut user in users() {

@@ -128,9 +128,7 @@ impl RunArgs {
             file.write_all((json(&report) + "\n").as_bytes())
                 .or_refuse(ErrorKind::Setup, "cannot write the report")?;
         }
-        if report.signal == Some(libc::SIGINT) {
-            crate::sys::signals::pass_on_interrupt();
-        }
+        crate::sys::signals::pass_on_interrupt(report.signal == Some(libc::SIGINT));
         Ok(report.exit_status())
     }
 }

@@ -207,8 +207,11 @@ fn attempt(words: &[&str]) -> io::Result<()> {
             .ok_or(io::Error::other("there is no probe of that call"))??,
         ["fork", count] => {
             let (input, _held) = io::pipe()?;
-            (0..number::<u16>(count)?)
-                .try_for_each(|_| idler().stdin(input.try_clone()?).spawn().map(drop))?;
+            for _ in 0..number::<u16>(count)? {
+                drop(idler().stdin(input.try_clone()?).spawn()?);
+            }
+            // For a limit that is held by sampling.
+            std::thread::sleep(Duration::from_secs(1));
         }
         ["allocate", megabytes, seconds] => {
             let _held =

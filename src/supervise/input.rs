@@ -60,6 +60,12 @@ pub struct InputRelay {
     unread: OwnedFd,
     /// How many of the bytes at the head of `source` the command has been sent.
     sent: usize,
+    /// Those bytes, unless the source is a file.
+    in_flight: Vec<u8>,
+    /// Another process has read some of those bytes.
+    is_contended: bool,
+    /// An edge-triggered epoll of `source`, which shows that more has come while it is readable.
+    arrivals: Option<OwnedFd>,
     last_progress: Instant,
     buffer: Vec<u8>,
     /// A pipe can be looked into only by copying it to another.
@@ -77,6 +83,9 @@ impl InputRelay {
             to: is_readable.then_some(to),
             unread,
             sent: 0,
+            in_flight: Vec::new(),
+            is_contended: false,
+            arrivals: None,
             last_progress: Instant::now(),
             buffer: Vec::new(),
             staging: None,
@@ -88,22 +97,29 @@ impl InputRelay {
         let to = self.to.as_ref()?;
         if self.sent == 0 {
             Some((self.source.as_fd(), PollFlags::IN))
-        } else if self.kind == InputKind::File || !is_ready(to, PollFlags::OUT) {
+        } else if self.is_full() {
             Some((to.as_fd(), PollFlags::OUT))
         } else {
-            None
+            self.arrivals.as_ref().map(|epoll| (epoll.as_fd(), PollFlags::IN))
         }
     }
 
-    /// When the next step is due, if there is nothing to wait for. The source stays readable
-    /// until the command has read what it was sent, so more data does not show in it.
+    fn is_full(&self) -> bool {
+        self.kind == InputKind::File
+            || self.to.as_ref().is_some_and(|to| !is_ready(to, PollFlags::OUT))
+    }
+
+    /// When to see what the command has read. Until that is taken, the source may have no room.
     pub fn due(&self) -> Option<Instant> {
         let pause = (self.last_progress.elapsed() / 4).clamp(SOONEST, LATEST);
-        (self.to.is_some() && self.interest().is_none()).then(|| Instant::now() + pause)
+        (self.to.is_some() && self.sent > 0 && !self.is_full()).then(|| Instant::now() + pause)
     }
 
     /// Fails if the source cannot be read, and then ends the command's input.
-    pub fn step(&mut self) -> Result<()> {
+    pub fn step(&mut self) -> io::Result<()> {
+        if self.kind != InputKind::File {
+            self.forget_arrivals();
+        }
         match self.take_what_was_read().and_then(|()| self.send_more()) {
             Ok(()) | Err(Errno::AGAIN | Errno::INTR) => Ok(()),
             // These only report on an earlier datagram.
@@ -111,10 +127,48 @@ impl InputRelay {
             Err(errno) => {
                 self.end();
                 // The command has shut its end down.
-                if errno == Errno::PIPE { Ok(()) } else { Err(errno) }
+                if errno == Errno::PIPE { Ok(()) } else { Err(errno.into()) }
             }
         }
     }
+
+    /// Fails if the command got bytes that another process got too.
+    pub fn finish(mut self) -> io::Result<()> {
+        let _ = self.take_what_was_read();
+        if self.is_contended {
+            return Err(io::Error::other(
+                "another process read it at the same time; give each reader a pipe of its own",
+            ));
+        }
+        Ok(())
+    }
+
+    #[cfg(target_os = "linux")]
+    fn forget_arrivals(&mut self) {
+        use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+        if self.arrivals.is_none()
+            && let Ok(new) = epoll::create(CreateFlags::CLOEXEC)
+            && epoll::add(
+                &new,
+                &self.source,
+                EventData::new_u64(0),
+                EventFlags::IN | EventFlags::ET,
+            )
+            .is_ok()
+        {
+            self.arrivals = Some(new);
+        }
+        if let Some(arrivals) = &self.arrivals {
+            let _ = epoll::wait(
+                arrivals,
+                &mut [std::mem::MaybeUninit::uninit()],
+                Some(&Timespec::default()),
+            );
+        }
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn forget_arrivals(&mut self) {}
 
     fn send_more(&mut self) -> Result<()> {
         if self.to.is_none() || self.kind == InputKind::Datagrams && self.sent > 0 {
@@ -127,7 +181,12 @@ impl InputRelay {
             && let Some(to) = &self.to
         {
             let skipped = if self.kind == InputKind::File { self.sent } else { 0 };
-            self.sent += rustix::io::write(to, &self.buffer[self.sent - skipped..])?;
+            let unsent = &self.buffer[self.sent - skipped..];
+            let written = rustix::io::write(to, unsent)?;
+            self.sent += written;
+            if self.kind != InputKind::File {
+                self.in_flight.extend(&unsent[..written]);
+            }
             self.last_progress = Instant::now();
         } else if self.kind == InputKind::File {
             self.end();
@@ -171,15 +230,25 @@ impl InputRelay {
         }
         self.sent -= read;
         self.last_progress = Instant::now();
-        match self.kind {
-            InputKind::File => rustix::fs::seek(&self.source, SeekFrom::Current(read as i64))?,
-            InputKind::Pipe => self.through_staging(read, true)? as u64,
+        let taken = match self.kind {
+            InputKind::File => {
+                return rustix::fs::seek(&self.source, SeekFrom::Current(read as i64)).map(drop);
+            }
+            InputKind::Pipe => self.through_staging(read, true),
             InputKind::Stream | InputKind::Datagrams => {
                 self.buffer.resize(read, 0);
-                rustix::net::recv(&self.source, &mut self.buffer[..], RecvFlags::DONTWAIT)?.0 as u64
+                let received =
+                    rustix::net::recv(&self.source, &mut self.buffer[..], RecvFlags::DONTWAIT);
+                received.map(|(length, _)| length)
             }
         };
-        Ok(())
+        let is_same = match taken {
+            Ok(length) => self.buffer[..length] == self.in_flight[..read],
+            Err(errno) => errno != Errno::AGAIN,
+        };
+        self.is_contended |= !is_same;
+        self.in_flight.drain(..read);
+        taken.map(drop)
     }
 
     fn receive(&mut self, flags: RecvFlags) -> Result<usize> {

@@ -2,7 +2,7 @@
 
 use super::Run;
 use super::run::Phase;
-use super::shutdown::signal_each;
+use super::shutdown::{Step, signal_each};
 use crate::sys::signals::{self, FROM_TERMINAL};
 use libc::*;
 use stockade_jail::Reach;
@@ -24,13 +24,19 @@ impl Run {
                 self.signal(signal, Reach::Group);
             }
             (Phase::Running, ..) => {
-                // A terminal would have signalled the command's whole group.
-                let reach = if caught & FROM_TERMINAL == 0 { Reach::Command } else { Reach::Group };
+                // A terminal would have signalled the command's whole group. So do most senders of
+                // SIGINT, and a shell that gets it alone waits for its child.
+                let is_for_group = caught & FROM_TERMINAL != 0 || signal == SIGINT;
+                let reach = if is_for_group { Reach::Group } else { Reach::Command };
                 self.forwarded = Some((signal, reach));
                 self.signal(signal, reach);
             }
             (Phase::AwaitingOthers | Phase::CountingOthers, ..) if is_fatal => {
                 self.signal(signal, Reach::Everything);
+                if [SIGHUP, SIGINT, SIGQUIT, SIGTERM].contains(&signal) {
+                    self.schedule.hurry(Step::Terminate);
+                }
+                signals::note_unhandled(signal);
             }
             _ => {}
         }
@@ -43,8 +49,7 @@ impl Run {
         let had_keys = self.terminal.as_ref().is_some_and(|terminal| terminal.is_taking_keys());
         if let Some(terminal) = &mut self.terminal {
             // What is typed from now on is for the caller's shell.
-            terminal.wants_keys = false;
-            terminal.release();
+            terminal.release_keys();
         }
         let status = self.exit.map_or(0, |exit| exit.status);
         if !WIFSIGNALED(status) || self.schedule.has_begun() {

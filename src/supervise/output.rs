@@ -90,6 +90,8 @@ impl Capture {
 
 pub enum Sink {
     Descriptor(OwnedFd),
+    /// Others may write to it too, so what the command wrote in one piece must stay in one.
+    Pipe(OwnedFd),
     /// A socket that is the command's input too, whose peer is told when the output ends.
     Peer(OwnedFd),
     Writer(Box<dyn Write + Send>),
@@ -104,7 +106,7 @@ impl Sink {
     /// The descriptor that shows when its reader has gone. The command's next write must then fail.
     pub fn hang_up(&self) -> Option<BorrowedFd<'_>> {
         match self {
-            Self::Descriptor(fd) => Some(fd.as_fd()),
+            Self::Descriptor(fd) | Self::Pipe(fd) => Some(fd.as_fd()),
             _ => None,
         }
     }
@@ -114,6 +116,10 @@ impl Write for Sink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match self {
             Self::Descriptor(fd) | Self::Peer(fd) => write_waiting(fd, bytes)?,
+            Self::Pipe(fd) => {
+                let piece = whole_lines(bytes);
+                return write_waiting(fd, piece).map(|()| piece.len());
+            }
             Self::Writer(writer) => writer.write_all(bytes)?,
             Self::Terminal { fd, adds_returns } => {
                 let is_added = |at: &usize| *adds_returns && bytes[*at..].starts_with(b"\r\n");
@@ -128,6 +134,34 @@ impl Write for Sink {
 
     fn flush(&mut self) -> io::Result<()> {
         if let Self::Writer(writer) = self { writer.flush() } else { Ok(()) }
+    }
+}
+
+/// As much of the start of `bytes` as a pipe takes atomically, cut at the end of a line if need be.
+fn whole_lines(bytes: &[u8]) -> &[u8] {
+    if bytes.len() <= libc::PIPE_BUF {
+        return bytes;
+    }
+    let most = &bytes[..libc::PIPE_BUF];
+    memchr::memrchr(b'\n', most).map_or(most, |end| &most[..=end])
+}
+
+/// Moves what `source` has now to `sink`, as [`Budget::read`] counts it. The kernel moves whole
+/// buffers, and never splits a write of up to `PIPE_BUF` bytes between two.
+#[cfg(target_os = "linux")]
+fn splice(source: &OwnedFd, sink: &OwnedFd) -> io::Result<Option<usize>> {
+    use rustix::pipe::{SpliceFlags, splice};
+    loop {
+        match splice(source, None, sink, None, MOST_LEFT_OVER, SpliceFlags::NONBLOCK) {
+            Ok(length) => return Ok((length > 0).then_some(length)),
+            Err(Errno::AGAIN | Errno::INTR) if rustix::io::ioctl_fionread(source)? == 0 => {
+                return Ok(Some(0));
+            }
+            Err(Errno::AGAIN | Errno::INTR) => {
+                let _ = poll(&mut [PollFd::new(sink, PollFlags::OUT)], None);
+            }
+            Err(errno) => return Err(errno.into()),
+        }
     }
 }
 
@@ -171,9 +205,16 @@ impl Route {
                 break;
             }
             let is_stopping = is_stopping && stop.is_some();
-            bytes.clear();
-            let length = budget.read(&self.source, &mut bytes);
-            self.sink.write_all(&bytes)?;
+            let length = match &self.sink {
+                #[cfg(target_os = "linux")]
+                Sink::Pipe(pipe) if budget.limit.is_none() => splice(&self.source, pipe)?,
+                _ => {
+                    bytes.clear();
+                    let length = budget.read(&self.source, &mut bytes);
+                    self.sink.write_all(&bytes)?;
+                    length
+                }
+            };
             match (length, &self.sink) {
                 (Some(0), _) if is_stopping => break,
                 (Some(length), _) => left_over += if is_stopping { length } else { 0 },

@@ -193,10 +193,12 @@ impl Builder<'_> {
         if let Some((_, end)) = self.relayed.iter().find(|(known, _)| *known == identity_of(stat)) {
             return Ok(Stream::Descriptor(end.try_clone()?));
         }
-        let sink = match self.slot.policy.limit(Limit::FileSize) {
-            Some(limit) if FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile => {
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        let sink = match (kind, self.slot.policy.limit(Limit::FileSize)) {
+            (FileType::RegularFile, Some(limit)) => {
                 Sink::Writer(Box::new(SizeLimited { file: file.into(), limit }))
             }
+            (FileType::Fifo, _) => Sink::Pipe(file),
             _ => Sink::Descriptor(file),
         };
         let (reader, writer) = io::pipe()?;

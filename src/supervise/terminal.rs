@@ -17,6 +17,8 @@ pub struct Terminal {
     pub keys: Option<Feed>,
     /// The modes to go back to. Present while keys are being taken.
     saved: Option<Termios>,
+    /// The same, once only the output modes are left to restore.
+    saved_for_output: Option<Termios>,
     pub wants_keys: bool,
     is_whole: bool,
     /// The suspend key has been typed since the command last stopped.
@@ -35,6 +37,7 @@ impl Terminal {
             screen,
             keys: None,
             saved: None,
+            saved_for_output: None,
             wants_keys: is_whole,
             is_whole,
             was_suspended_by_key: false,
@@ -82,8 +85,19 @@ impl Terminal {
         self.is_taking_keys()
     }
 
+    /// Gives the keys back for good. Output stays raw: the private terminal has processed it.
+    pub fn release_keys(&mut self) {
+        self.wants_keys = false;
+        if let (Some(modes), Ok(now)) = (self.saved.take(), termios::tcgetattr(&self.user)) {
+            let mut for_keys = modes.clone();
+            for_keys.output_modes = now.output_modes;
+            let _ = termios::tcsetattr(&self.user, OptionalActions::Now, &for_keys);
+            self.saved_for_output = Some(modes);
+        }
+    }
+
     pub fn release(&mut self) {
-        if let Some(modes) = self.saved.take() {
+        if let Some(modes) = self.saved.take().or(self.saved_for_output.take()) {
             let _ = termios::tcsetattr(&self.user, OptionalActions::Now, &modes);
         }
     }

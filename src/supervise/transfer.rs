@@ -1,6 +1,7 @@
 //! Moving a running command's input and output, from the supervisor's poll loop.
 
 use super::StdioSetup;
+use super::input::InputRelay;
 use super::output::{self, Relay, Route};
 use crate::report::Report;
 use rustix::event::PollFlags;
@@ -111,9 +112,8 @@ impl Transfer {
                     });
                 }
                 Ready::Input => {
-                    if let Some(Err(errno)) = self.stdio.input.as_mut().map(|input| input.step()) {
-                        self.losses.push(format!("input was lost: {}", io::Error::from(errno)));
-                    }
+                    let result = self.stdio.input.as_mut().map(InputRelay::step);
+                    self.note_input(result);
                 }
             }
         }
@@ -128,6 +128,12 @@ impl Transfer {
         match Relay::start(route, self.stdio.budget.clone()) {
             Ok(relay) => self.relays.push(relay),
             Err(error) => self.note_failure(error),
+        }
+    }
+
+    fn note_input(&mut self, result: Option<io::Result<()>>) {
+        if let Some(Err(error)) = result {
+            self.losses.push(format!("input was lost: {error}"));
         }
     }
 
@@ -156,7 +162,8 @@ impl Transfer {
             relay.stop = None;
         }
         // Only now, or a socket's relay would take this for the command's own shutdown(2).
-        self.stdio.input = None;
+        let result = self.stdio.input.take().map(InputRelay::finish);
+        self.note_input(result);
         for capture in self.stdio.captures.iter_mut().flatten() {
             capture.drain(&self.stdio.budget);
         }
@@ -170,7 +177,7 @@ impl Transfer {
     /// Says in `report` what went wrong, and returns the output that was captured.
     pub fn finish(&mut self, report: &mut Report) -> [Vec<u8>; 2] {
         if !self.is_drained() {
-            self.losses.push("output was lost: its reader had stopped".into());
+            self.losses.push("output was lost: its reader had not taken it by the timeout".into());
         }
         report.lost_output = !self.losses.is_empty();
         report.notes.append(&mut self.losses);

@@ -13,6 +13,9 @@ static INTERRUPT_CAUGHT: AtomicBool = AtomicBool::new(false);
 /// Ctrl-C was typed, and went as a key to the command's private terminal alone.
 static INTERRUPT_RELAYED: AtomicBool = AtomicBool::new(false);
 
+/// SIGINT came when there was no command left to handle it.
+static INTERRUPT_UNHANDLED: AtomicBool = AtomicBool::new(false);
+
 /// Set in a caught signal's byte if a terminal sent it, rather than a process.
 pub const FROM_TERMINAL: u8 = 0x80;
 
@@ -56,9 +59,16 @@ pub fn note_interrupt_key() {
     INTERRUPT_RELAYED.store(true, Relaxed);
 }
 
-/// If Ctrl-C was typed, ends this process's job by SIGINT. A shell takes a mere exit status of 130
-/// to mean that the key was handled, and goes on with its script.
-pub fn pass_on_interrupt() {
+pub fn note_unhandled(signal: i32) {
+    INTERRUPT_UNHANDLED.fetch_or(signal == libc::SIGINT, Relaxed);
+}
+
+/// If Ctrl-C was typed and not handled, ends this process's job by SIGINT. A shell takes a mere exit
+/// status of 130 to mean that the key was handled, and goes on with its script.
+pub fn pass_on_interrupt(ended_command: bool) {
+    if !ended_command && !INTERRUPT_UNHANDLED.load(Relaxed) {
+        return;
+    }
     let whole_job = INTERRUPT_RELAYED.load(Relaxed);
     if whole_job || INTERRUPT_CAUGHT.load(Relaxed) {
         // SAFETY: no function is installed.

@@ -10,6 +10,9 @@ use std::io;
 use stockade_jail::procfs::{self, Process, Tree};
 use stockade_jail::sys::Rusage;
 
+/// About how much of its files a small program has mapped.
+const SMALL_PROGRAM: u64 = 2 << 20;
+
 /// One process's figures, in bytes.
 #[derive(Debug, Clone, Copy, Default)]
 struct Resident {
@@ -42,12 +45,18 @@ impl MemoryMeter {
     /// The figures are exact wherever they would be above `allowance`.
     pub fn sample(&mut self, tree: &Tree, allowance: u64) -> io::Result<Reading> {
         let own_faults = tree.members.iter().map(|it| it.faults + it.reaped_faults).sum::<u64>();
-        let possible = self.bound_by_faults(tree.init.reaped_faults + own_faults);
-        let (mut seen, mut rough, mut peak) = (HashMap::new(), 0, 0);
+        let mut possible = self.bound_by_faults(tree.init.reaped_faults + own_faults);
+        let mut seen = HashMap::new();
+        let mut rough = 0;
+        let mut peak = 0;
         for process in tree.members.iter().filter(|it| it.is_alive()) {
             let (key, now) = ((process.pid, process.start), Resident::of(process)?);
             let before = self.last.get(&key).copied().unwrap_or_default();
             if now.peak > before.peak {
+                // It has run on since its faults were read. If it has gone, it is judged when reaped.
+                let Some(later) = Process::read(process.pid)? else { continue };
+                possible += pages(later.faults.saturating_sub(process.faults));
+                self.most_possible = self.most_possible.max(possible);
                 let private = now.peak.saturating_sub(now.mapped.max(before.mapped));
                 peak = peak.max(private.min(possible));
             }
@@ -83,7 +92,11 @@ impl MemoryMeter {
             return 0;
         }
         self.greatest.peak = resident;
-        resident.saturating_sub(self.greatest.mapped).min(self.most_possible)
+        let less_mapped = resident.saturating_sub(self.greatest.mapped);
+        // It may be a fork that no sample saw, and that maps less than its parent does.
+        let is_close = self.most_possible < less_mapped + SMALL_PROGRAM;
+        let is_fork = is_close && (less_mapped..resident).contains(&self.most_possible);
+        if is_fork { self.most_possible } else { less_mapped.min(self.most_possible) }
     }
 
     /// The most that the tree can have had since the last sample, given its `faults` so far.

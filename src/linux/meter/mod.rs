@@ -9,6 +9,7 @@ use super::SandboxHandle;
 use crate::disk_usage::DiskMeter;
 use crate::sample::{Sample, Totals};
 use held::Held;
+use rustix::time::{ClockId, clock_gettime};
 use std::io;
 use std::time::{Duration, Instant};
 use stockade_jail::procfs::Tree;
@@ -26,6 +27,8 @@ const WATCHFUL: Duration = Duration::from_millis(50);
 const BYTES_PER_MILLISECOND: u64 = 8 << 20;
 /// Sampling takes at most one part in this many of the time.
 const THRIFT: u32 = 20;
+/// Except for this much at first, so that a short program is seen before it has gone.
+const FREE_EFFORT: Duration = Duration::from_millis(5);
 /// A process cannot be read while it starts or exits. For longer than this, it is hiding.
 const LONGEST_BLINDNESS: Duration = Duration::from_millis(200);
 
@@ -38,6 +41,7 @@ pub struct Meter {
     outside_processes: Shared,
     peak_memory: u64,
     blind_since: Option<Instant>,
+    effort: Duration,
 }
 
 /// The bytes that belong to no one process.
@@ -47,6 +51,11 @@ struct Shared {
     on_disk: u64,
     in_memory: u64,
     stale_at: Option<Instant>,
+}
+
+/// This thread's processor time. On a busy machine, most of the time that passes is spent waiting.
+fn effort() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 impl SandboxHandle {
@@ -108,6 +117,7 @@ impl SandboxHandle {
         sample: &mut Sample,
     ) -> io::Result<()> {
         let began = Instant::now();
+        let effort_before = effort();
         let in_tmpfs = self.read_counters(policy, sample);
         let Some(tree) = self.jail.init_files.as_ref().map_or(Ok(None), |files| files.tree())?
         else {
@@ -131,7 +141,7 @@ impl SandboxHandle {
         if let Some(limit) = memory_limit {
             private = meter.memory.sample(&tree, limit.saturating_sub(total(meter, 0)))?;
         }
-        let took = began.elapsed();
+        let took = effort() - effort_before;
         // No run is ended for a figure that is out of date.
         let is_near =
             memory_limit.is_some_and(|limit| total(meter, private.now).max(private.peak) > limit);
@@ -155,7 +165,9 @@ impl SandboxHandle {
         } else {
             self.interval(policy, memory, meter.cpu.total / 1000)
         };
-        sample.next = wanted.max((took * THRIFT).min(LATEST));
+        meter.effort += took;
+        let rest = if meter.effort < FREE_EFFORT { Duration::ZERO } else { took * THRIFT };
+        sample.next = wanted.max(rest.min(LATEST));
         Ok(())
     }
 
@@ -165,7 +177,7 @@ impl SandboxHandle {
         policy: &Policy,
         tree: &Tree,
     ) -> io::Result<Shared> {
-        let began = Instant::now();
+        let effort_before = effort();
         let memory_limit = self.sampled(policy, Limit::Memory);
         let disk_limit = memory_limit.into_iter().chain(policy.limit(Limit::ScratchSize)).min();
         let scratch = self.scratch_directory().zip(disk_limit);
@@ -189,7 +201,7 @@ impl SandboxHandle {
                     .map_or(0, |it| held.buffered(it.pid, &self.jail))
                 + self.jail.shared_memory.as_ref().map_or(Ok(0), held::system_v_memory)?;
         }
-        shared.stale_at = Some(Instant::now() + (began.elapsed() * THRIFT).min(LATEST));
+        shared.stale_at = Some(Instant::now() + ((effort() - effort_before) * THRIFT).min(LATEST));
         Ok(shared)
     }
 

@@ -13,7 +13,7 @@ use crate::inbox::{Received, next_request, receive_config};
 use crate::pause;
 use crate::protocol::{ExecRequest, InitConfig, MAX_BODY, Ready, Request};
 use crate::sys::{self, Rusage, Waited, clone, kill};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{self, Errno};
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
 use rustix::process::{self, Pid};
@@ -161,6 +161,8 @@ impl<'a> Init<'a> {
     fn follow_stop(&self) {
         if let Some(stat) = &self.supervisor_stat
             && pause::is_stopped(stat.as_fd())
+            // A supervisor that stops itself sends a request first, and that must be handled first.
+            && poll(&mut [PollFd::from_borrowed_fd(self.control, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
         {
             let _ = kill(EVERYONE, libc::SIGSTOP);
             pause::wait_while_stopped(stat.as_fd(), self.supervisor);
