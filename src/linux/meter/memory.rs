@@ -49,12 +49,17 @@ impl MemoryMeter {
         let mut seen = HashMap::new();
         let mut rough = 0;
         let mut peak = 0;
+        let mut has_missed_one = false;
         for process in tree.members.iter().filter(|it| it.is_alive()) {
             let (key, now) = ((process.pid, process.start), Resident::of(process)?);
             let before = self.last.get(&key).copied().unwrap_or_default();
+            has_missed_one |= now.peak == 0;
             if now.peak > before.peak {
                 // It has run on since its faults were read. If it has gone, it is judged when reaped.
-                let Some(later) = Process::read(process.pid)? else { continue };
+                let Some(later) = Process::read(process.pid)? else {
+                    has_missed_one = true;
+                    continue;
+                };
                 possible += pages(later.faults.saturating_sub(process.faults));
                 self.most_possible = self.most_possible.max(possible);
                 let private = now.peak.saturating_sub(now.mapped.max(before.mapped));
@@ -75,7 +80,8 @@ impl MemoryMeter {
             peak = peak.max(now);
         }
         self.last = seen;
-        self.last_total = now;
+        // One that exited meanwhile had memory when its faults were read, and more came after.
+        self.last_total = if has_missed_one { possible } else { rough };
         Ok(Reading { now, peak })
     }
 
