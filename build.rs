@@ -1,6 +1,7 @@
 //! Links the release binary statically where a static glibc is installed: loading shared libraries
 //! is a tenth of a launch. `-C target-feature=+crt-static` would do the same, but a package cannot
 //! set it for itself, so the libraries that rustc names are shadowed by linker scripts instead.
+//! It does nothing when the package is built as a dependency.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -11,7 +12,10 @@ fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-env-changed=STOCKADE_DYNAMIC");
     let var = |name| env::var(name).unwrap_or_default();
     let is_native_release = var("PROFILE") == "release" && var("TARGET") == var("HOST");
-    if !is_native_release
+    let builds_command =
+        option_env!("CARGO_PRIMARY_PACKAGE").is_some() && !var("CARGO_FEATURE_CLI").is_empty();
+    if !builds_command
+        || !is_native_release
         || !var("TARGET").ends_with("linux-gnu")
         || !var("STOCKADE_DYNAMIC").is_empty()
     {

@@ -232,6 +232,24 @@ fn heed_signals(command: &mut Command) {
     unsafe { std::os::unix::process::CommandExt::pre_exec(command, reset) };
 }
 
+/// The library takes its home and directory from the process. So this runs the test that `name`
+/// selects again in each tier, in a world that `set_up` has filled, and there calls `test` with
+/// whether there are namespaces.
+#[cfg(target_os = "linux")]
+pub fn in_own_process(name: &str, set_up: &str, test: impl FnOnce(bool)) {
+    if let Ok(has_namespaces) = std::env::var("HAS_NAMESPACES") {
+        return test(has_namespaces == "true");
+    }
+    for world in TIERS.map(World::on) {
+        world.set_up(set_up);
+        let mut again = world.bare(std::env::current_exe().unwrap());
+        locks::pretend(world.host, &mut again);
+        let ran =
+            Ran::of(again.arg(name).env("HAS_NAMESPACES", world.has_namespaces().to_string()));
+        assert!(ran.code == Some(0) && ran.stdout.contains(" 1 passed"), "{}", ran.stdout);
+    }
+}
+
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) {
     std::fs::create_dir_all(path.parent().unwrap()).unwrap();
     std::fs::write(path, contents).unwrap();

@@ -104,12 +104,14 @@ pub unsafe fn vfork<F: FnMut()>(stack: &mut [u8], mut child: F) -> Result<i32> {
     }
     let top = stack.as_mut_ptr_range().end.map_addr(|address| address & !15);
     let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
-    let (is_lent, none) = (AtomicU32::new(1), std::ptr::null_mut::<c_void>());
-    let (child, cleared) = ((&raw mut child).cast(), is_lent.as_ptr());
+    let is_lent = AtomicU32::new(1);
+    let none = std::ptr::null_mut::<c_void>();
+    let child = (&raw mut child).cast();
     // SAFETY: the kernel clears `is_lent` once the child has left this memory. Until then this
     // process only waits, by a call that does not touch errno.
-    let pid =
-        check(unsafe { libc::clone(enter::<F>, top.cast(), flags, child, none, none, cleared) })?;
+    let pid = check(unsafe {
+        libc::clone(enter::<F>, top.cast(), flags, child, none, none, is_lent.as_ptr())
+    })?;
     while is_lent.load(Acquire) == 1 {
         let _ = futex::wait(&is_lent, futex::Flags::empty(), 1, None);
     }
@@ -117,9 +119,10 @@ pub unsafe fn vfork<F: FnMut()>(stack: &mut [u8], mut child: F) -> Result<i32> {
 }
 
 pub fn stop_sharing_descriptors() -> Result<()> {
-    let (none, unshare) = (u32::MAX, libc::CLOSE_RANGE_UNSHARE);
+    let none = u32::MAX;
     // SAFETY: no descriptor has this number, so none is closed.
-    check(unsafe { libc::syscall(libc::SYS_close_range, none, none, unshare) }).map(drop)
+    check(unsafe { libc::syscall(libc::SYS_close_range, none, none, libc::CLOSE_RANGE_UNSHARE) })
+        .map(drop)
 }
 
 /// Closes every descriptor but `keep`.

@@ -44,7 +44,8 @@ pub fn restrict_mount(mount: BorrowedFd, set: u64, clear: u64, recursive: bool) 
 
 /// Lowers both limits on the resource with this number.
 pub fn limit_resource(resource: u32, limit: u64) -> Result<()> {
-    let (limits, none) = ([limit; 2], std::ptr::null_mut::<u64>());
+    let limits = [limit; 2];
+    let none = std::ptr::null_mut::<u64>();
     // SAFETY: two 64-bit numbers are a `struct rlimit64`, which is only read.
     check(unsafe { libc::syscall(libc::SYS_prlimit64, 0, resource, &limits, none) }).map(drop)
 }

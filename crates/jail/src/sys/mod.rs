@@ -115,8 +115,9 @@ impl Rusage {
 
 /// wait4(2). Gives nothing if `options` says not to wait and no child has changed.
 pub fn wait(pid: i32, options: i32) -> Result<Option<Waited>> {
+    let mut status = 0;
     // SAFETY: all zeroes is a valid rusage.
-    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    let mut usage = unsafe { std::mem::zeroed::<libc::rusage>() };
     // SAFETY: both pointers are to live locals.
     let wait = || check(unsafe { libc::wait4(pid, &mut status, options, &mut usage) });
     let pid = rustix::io::retry_on_intr(wait)?;
