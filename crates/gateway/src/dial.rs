@@ -9,19 +9,19 @@ use std::time::Duration;
 use stockade_policy::Policy;
 use stockade_policy::profile::Host;
 
-pub const TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 /// For the first try at one of several addresses, so that a dead IPv6 route costs little.
-const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A connection that has been made.
-pub struct Dialled {
+pub(crate) struct Dialled {
     pub stream: TcpStream,
     /// Present if it leads only as far as an HTTP proxy, and nothing has been said on it.
     pub pending: Option<Pending>,
 }
 
 /// What to ask of the proxy depends on whether the client speaks plain HTTP.
-pub struct Pending {
+pub(crate) struct Pending {
     pub proxy: Upstream,
     /// Why there can be no tunnel, if one has been asked for.
     pub no_tunnel: Option<io::Error>,
@@ -44,19 +44,22 @@ pub(super) fn dial(
         let loopbacks = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
         return Ok(connect(&loopbacks.map(|address| (address, port).into()))?.into());
     }
-    let found = match host {
+    let mut allowed = match host {
         Host::Address(address) => Ok(vec![SocketAddr::new(*address, port)]),
         Host::Name(name) => (name.as_str(), port).to_socket_addrs().map(Vec::from_iter),
     };
     let target = format!("{host}:{port}");
     let mut denied = None;
-    let allowed = found.map(|mut addresses| {
+    if let Ok(addresses) = &mut allowed {
         addresses.retain(|address| {
             let verdict = policy.network.judge_address(&target, address.ip(), is_own(address.ip()));
-            verdict.allowed || denied.get_or_insert(verdict).allowed
+            if verdict.allowed {
+                return true;
+            }
+            denied.get_or_insert(verdict);
+            false
         });
-        addresses
-    });
+    }
     let is_http = is_http || port == 80;
     let proxy = Upstream::for_host(&policy.caller.env, host, port, is_http)?;
     let resolves_names = proxy.as_ref().is_some_and(|proxy| proxy.scheme != Scheme::Socks5);
@@ -114,17 +117,20 @@ fn is_own(address: IpAddr) -> bool {
     can_bind(address) && (!can_bind(nobodys) || is_listed())
 }
 
-pub fn connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-    let (mut failure, mut slow) = (None, None);
+pub(crate) fn connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    let mut failure = None;
+    let mut slow = None;
     for (index, address) in addresses.iter().enumerate() {
         let is_only_hope = index + 1 == addresses.len() && slow.is_none();
-        let patience = if is_only_hope { TIMEOUT } else { BRIEF_PATIENCE };
-        match TcpStream::connect_timeout(address, patience) {
+        let timeout = if is_only_hope { TIMEOUT } else { BRIEF_TIMEOUT };
+        match TcpStream::connect_timeout(address, timeout) {
             Ok(stream) => return Ok(stream),
             Err(error) if error.kind() == io::ErrorKind::TimedOut && !is_only_hope => {
                 slow.get_or_insert(address);
             }
-            Err(error) => _ = failure.get_or_insert(error),
+            Err(error) => {
+                failure.get_or_insert(error);
+            }
         }
     }
     match slow {

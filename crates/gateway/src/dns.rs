@@ -9,19 +9,24 @@ use std::net::Ipv4Addr;
 use std::sync::Mutex;
 use stockade_jail::GATEWAY;
 use stockade_jail::sys::lock;
-use stockade_policy::Flag;
-use stockade_policy::Verdict;
 use stockade_policy::profile::Host;
+use stockade_policy::{Flag, Verdict};
 
 const MAX_NAMES: usize = 16_384;
 
 /// The names that have been given addresses, which follow the gateway's own.
 #[derive(Default)]
-pub struct Names(Mutex<(Vec<Host>, HashMap<Host, u32>)>);
+pub struct Names(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    names: Vec<Host>,
+    numbers: HashMap<Host, u32>,
+}
 
 impl Names {
     fn address_of(&self, host: &Host) -> Option<Ipv4Addr> {
-        let (names, numbers) = &mut *lock(&self.0);
+        let Table { names, numbers } = &mut *lock(&self.0);
         if !numbers.contains_key(host) && names.len() < MAX_NAMES {
             names.push(host.clone());
             numbers.insert(host.clone(), names.len() as u32);
@@ -31,7 +36,7 @@ impl Names {
 
     pub fn host_at(&self, address: Ipv4Addr) -> Option<Host> {
         let index = address.to_bits().checked_sub(GATEWAY.to_bits() + 1)?;
-        lock(&self.0).0.get(index as usize).cloned()
+        lock(&self.0).names.get(index as usize).cloned()
     }
 }
 

@@ -25,7 +25,7 @@ use stockade_policy::profile::Host;
 const SILENCE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Protocol {
+pub(crate) enum Protocol {
     Http,
     Other,
     /// The client has said too little so far.
@@ -33,7 +33,7 @@ pub enum Protocol {
 }
 
 /// Reads from `client` into `first` until it shows whether it speaks HTTP/1, or falls silent.
-pub fn sniff(client: &TcpStream, first: &mut Vec<u8>) -> io::Result<Protocol> {
+pub(crate) fn sniff(client: &TcpStream, first: &mut Vec<u8>) -> io::Result<Protocol> {
     client.set_read_timeout(Some(SILENCE))?;
     let protocol = loop {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
@@ -52,7 +52,7 @@ pub fn sniff(client: &TcpStream, first: &mut Vec<u8>) -> io::Result<Protocol> {
 }
 
 /// One connection of the command's, to one host that has been judged.
-pub struct Forwarder {
+pub(crate) struct Forwarder {
     link: Arc<Link>,
     journal: Arc<Journal>,
     proxy: Upstream,
@@ -71,7 +71,9 @@ impl Write for ToProxy<'_> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         if let Some(mut stream) = self.stream {
             match stream.write_all(data) {
-                Ok(()) => _ = self.link.sent.fetch_add(data.len() as u64, Relaxed),
+                Ok(()) => {
+                    self.link.sent.fetch_add(data.len() as u64, Relaxed);
+                }
                 Err(_) => self.stream = None,
             }
         }
@@ -94,7 +96,7 @@ fn has_more(client: &mut impl BufRead) -> io::Result<bool> {
 }
 
 impl Forwarder {
-    pub fn new(
+    pub(crate) fn new(
         gateway: &Gateway,
         link: &Arc<Link>,
         proxy: Upstream,
@@ -106,7 +108,7 @@ impl Forwarder {
 
     /// Serves the client until it closes. `first` has already been read from it, and `unused` is a
     /// connection to the proxy on which nothing has been said.
-    pub fn serve(
+    pub(crate) fn serve(
         self,
         gateway: &Gateway,
         first: Vec<u8>,
@@ -138,8 +140,11 @@ impl Forwarder {
             Ok(request) => request,
             Err(error) => return self.fail("400 Bad Request", &error),
         };
-        let connect = || self.proxy.connect().map(|stream| self.link.connect(stream));
-        let outside = match unused.map_or_else(connect, Ok) {
+        let connected = match unused {
+            Some(outside) => Ok(outside),
+            None => self.proxy.connect().map(|stream| self.link.connect(stream)),
+        };
+        let outside = match connected {
             Ok(outside) => outside,
             Err(error) => return self.fail("502 Bad Gateway", &error),
         };
@@ -149,7 +154,9 @@ impl Forwarder {
 
         // On another thread: the answer may come before the body is sent, or be what it waits for.
         let (done, outcome) = mpsc::sync_channel(1);
-        let (forwarder, from_proxy, wants) = (self.clone(), outside.clone(), request.wants);
+        let forwarder = self.clone();
+        let from_proxy = outside.clone();
+        let wants = request.wants;
         let respond = move || forwarder.respond(&from_proxy, wants, &done);
         gateway.threads.run(respond).ok_or(io::ErrorKind::OutOfMemory)?;
         request.body.copy(client, &mut to_proxy)?;

@@ -2,7 +2,7 @@
 //! by the supervisor, and relayed.
 
 mod dial;
-pub mod dns;
+mod dns;
 mod forward;
 mod links;
 mod message;
@@ -30,10 +30,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use stockade_jail::sys::lock;
-use stockade_policy::Denial;
 use stockade_policy::journal::Journal;
-use stockade_policy::profile::{Host, Limit};
-use stockade_policy::{Operation, Policy, Verdict};
+use stockade_policy::profile::{Host, HostRule, Limit};
+use stockade_policy::{Denial, Operation, Policy, Verdict};
 use threads::Threads;
 
 const MAX_LISTED: usize = 1000;
@@ -117,19 +116,25 @@ impl Gateway {
         self.journal.deny(Denial::new(Operation::Connect, verdict));
     }
 
-    fn approvable(&self) -> &[stockade_policy::profile::HostRule] {
+    fn approvable(&self) -> &[HostRule] {
         if self.approver.is_some() { &self.policy.network.approvable } else { &[] }
+    }
+
+    fn is_approvable(&self, host: &Host, port: u16) -> bool {
+        self.approvable().iter().any(|rule| rule.allows(host, port))
     }
 
     /// Whether a connection to `host` stands a chance. If not, that is noted.
     pub fn may_try(&self, host: &Host, port: u16) -> bool {
         let verdict = self.policy.judge_connection(host, port);
-        let verdict =
-            match verdict.allowed || self.approvable().iter().any(|it| it.allows(host, port)) {
-                true => self.over_the_cap(self.made.load(Relaxed), verdict.target),
-                false => Some(verdict),
-            };
-        verdict.map(|refused| self.deny(refused)).is_none()
+        let refusal = if verdict.allowed || self.is_approvable(host, port) {
+            self.over_the_cap(self.made.load(Relaxed), verdict.target)
+        } else {
+            Some(verdict)
+        };
+        let Some(refusal) = refusal else { return true };
+        self.deny(refusal);
+        false
     }
 
     fn over_the_cap(&self, made: u64, target: String) -> Option<Verdict> {
@@ -145,36 +150,43 @@ impl Gateway {
     }
 
     fn is_approved(&self, host: &Host, port: u16, target: &str) -> bool {
-        let approver = self
-            .approver
-            .as_ref()
-            .filter(|_| self.approvable().iter().any(|it| it.allows(host, port)));
-        let Some(ask) = approver else { return false };
+        let Some(ask) = &self.approver else { return false };
+        if !self.is_approvable(host, port) {
+            return false;
+        }
         let mut answers = lock(&self.answers);
-        let has_room = answers.len() < MAX_LISTED;
-        answers
-            .get(target)
-            .copied()
-            .unwrap_or_else(|| has_room && *answers.entry(target.into()).or_insert(ask(target)))
+        if let Some(&answer) = answers.get(target) {
+            return answer;
+        }
+        if answers.len() >= MAX_LISTED {
+            return false;
+        }
+        let answer = ask(target);
+        answers.insert(target.into(), answer);
+        answer
     }
 
     /// Judges `host`, and connects to it.
     fn open(&self, host: &Host, port: u16, is_http: bool) -> Result<Dialled, Refusal> {
         let verdict = self.policy.judge_connection(host, port);
-        let opened = if !verdict.allowed && !self.is_approved(host, port, &verdict.target) {
-            Err(Refusal::Denied(verdict))
-        } else {
-            // Counted first, so that connections made at the same time cannot pass the limit.
-            match self.over_the_cap(self.made.fetch_add(1, Relaxed), verdict.target) {
-                Some(capped) => Err(Refusal::Denied(capped)),
-                None => dial::dial(&self.policy, host, port, is_http),
-            }
-            .inspect_err(|_| _ = self.made.fetch_sub(1, Relaxed))
+        if !verdict.allowed && !self.is_approved(host, port, &verdict.target) {
+            self.deny(verdict.clone());
+            return Err(Refusal::Denied(verdict));
+        }
+        // Counted first, so that connections made at the same time cannot exceed the limit.
+        let made = self.made.fetch_add(1, Relaxed);
+        let opened = match self.over_the_cap(made, verdict.target) {
+            Some(capped) => Err(Refusal::Denied(capped)),
+            None => dial::dial(&self.policy, host, port, is_http),
         };
-        opened.inspect_err(|refusal| match refusal {
-            Refusal::Denied(verdict) => self.deny(verdict.clone()),
-            Refusal::Failed(error) => self.note_failure(host, port, error),
-        })
+        if let Err(refusal) = &opened {
+            self.made.fetch_sub(1, Relaxed);
+            match refusal {
+                Refusal::Denied(verdict) => self.deny(verdict.clone()),
+                Refusal::Failed(error) => self.note_failure(host, port, error),
+            }
+        }
+        opened
     }
 
     fn note_failure(&self, host: &Host, port: u16, error: &io::Error) {
@@ -199,7 +211,8 @@ impl Gateway {
             self.journal.note(format!("connections past {MAX_OPEN} at once were refused"));
             return link.abort();
         };
-        let (gateway, served) = (self.clone(), link.clone());
+        let gateway = self.clone();
+        let served = link.clone();
         let serve = move || {
             if gateway.serve(&served, route, tell).is_none() {
                 served.abort();
@@ -240,7 +253,12 @@ impl Gateway {
             // A client that has already gone still has its request delivered.
             let _ = (&link.inside).write_all(request.response(opened.as_ref().err()).as_bytes());
         }
-        let Ok((outside, pending)) = opened else { return request.map(|_| link.stop_sending()) };
+        let Ok((outside, pending)) = opened else {
+            // A client of the proxy has had its answer. Any other is told by a reset.
+            request?;
+            link.stop_sending();
+            return Some(());
+        };
         let mut first = request.map(|request| request.payload).unwrap_or_default();
         let Some(Pending { proxy, no_tunnel }) = pending else {
             return self.relay(link, &host, port, first);
@@ -287,7 +305,7 @@ impl Gateway {
 
     /// Delivers what the command sent before it ended, and closes every connection.
     pub fn close(&self) {
-        let timeout = self.policy.limit(Limit::Timeout).map(Duration::from_millis);
+        let timeout = self.policy.timeout();
         let deadline = timeout.map(|it| (self.began + it).max(Instant::now() + LAST_WAIT));
         for target in self.links.close(deadline) {
             self.journal.warn(format!("some of the data sent to {target} was not delivered"));

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use stockade_jail::sys::lock;
 
 /// Each takes two threads and two descriptors.
-pub const MAX_OPEN: usize = 2048;
+pub(crate) const MAX_OPEN: usize = 2048;
 /// How long data that a command sent just before it ended may sit still before it is dropped.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -30,7 +30,7 @@ pub struct Connection {
 }
 
 #[derive(Default)]
-pub struct Links(Mutex<Table>);
+pub(crate) struct Links(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
@@ -42,7 +42,7 @@ struct Table {
 
 impl Links {
     /// The number by which `link` is to be retired, if there is room for it.
-    pub fn admit(&self, link: &Arc<Link>) -> Option<u64> {
+    pub(crate) fn admit(&self, link: &Arc<Link>) -> Option<u64> {
         let mut table = lock(&self.0);
         if table.is_closed || table.open.len() >= MAX_OPEN {
             return None;
@@ -53,7 +53,7 @@ impl Links {
         Some(id)
     }
 
-    pub fn retire(&self, id: u64) {
+    pub(crate) fn retire(&self, id: u64) {
         let mut table = lock(&self.0);
         let Some(link) = table.open.remove(&id) else { return };
         let Some(target) = link.target().filter(|_| link.is_connected()) else { return };
@@ -68,25 +68,28 @@ impl Links {
         total.bytes_received += link.received.load(Relaxed);
     }
 
-    pub fn take_totals(&self) -> Vec<Connection> {
+    pub(crate) fn take_totals(&self) -> Vec<Connection> {
         std::mem::take(&mut lock(&self.0).totals).into_values().collect()
     }
 
     /// Delivers what the command sent, until `deadline` at the latest, and closes every connection.
     /// Returns the targets that did not get everything.
-    pub fn close(&self, deadline: Option<Instant>) -> Vec<String> {
+    pub(crate) fn close(&self, deadline: Option<Instant>) -> Vec<String> {
         let open = {
             let mut table = lock(&self.0);
             table.is_closed = true;
             table.open.clone()
         };
         let mut sending = Vec::from_iter(open.values());
-        let (began, mut progress, mut moved) = (Instant::now(), Vec::new(), Instant::now());
+        let began = Instant::now();
+        let mut progress = Vec::new();
+        let mut moved = began;
         loop {
             sending.retain(|link| link.has_undelivered_data());
             let latest = Vec::from_iter(sending.iter().map(|link| link.progress()));
             if latest != progress {
-                (progress, moved) = (latest, Instant::now());
+                progress = latest;
+                moved = Instant::now();
             }
             let is_late = deadline.is_some_and(|deadline| deadline <= Instant::now());
             if sending.is_empty() || is_late || moved.elapsed() > LINGER {
@@ -95,7 +98,9 @@ impl Links {
             let pause = began.elapsed() / 4;
             std::thread::sleep(pause.clamp(Duration::from_micros(100), Duration::from_millis(20)));
         }
-        sending.iter().for_each(|link| link.abort());
+        for link in &sending {
+            link.abort();
+        }
         for (&id, link) in &open {
             link.shut_down();
             self.retire(id);

@@ -5,18 +5,18 @@ use super::proxy::MAX_HEAD;
 use httparse::Header;
 use std::io::{self, BufRead, Read, Write};
 
-pub const MAX_HEADERS: usize = 128;
+pub(crate) const MAX_HEADERS: usize = 128;
 
 /// Where a message's body ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Body {
+pub(crate) enum Body {
     Absent,
     Length(u64),
     Chunked,
     UntilClose,
 }
 
-pub fn malformed(what: impl ToString) -> io::Error {
+pub(crate) fn malformed(what: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.to_string())
 }
 
@@ -34,7 +34,7 @@ fn is_blank(line: &[u8]) -> bool {
 }
 
 /// The lines up to and including a blank one.
-pub fn read_head(from: &mut impl BufRead) -> io::Result<Vec<u8>> {
+pub(crate) fn read_head(from: &mut impl BufRead) -> io::Result<Vec<u8>> {
     let mut head = Vec::new();
     loop {
         let line = read_line(from, MAX_HEAD - head.len())?;
@@ -46,7 +46,7 @@ pub fn read_head(from: &mut impl BufRead) -> io::Result<Vec<u8>> {
 }
 
 /// The comma-separated items of every header called `name`, in lower case.
-pub fn items(headers: &[Header], name: &str) -> Vec<String> {
+pub(crate) fn items(headers: &[Header], name: &str) -> Vec<String> {
     let mut items = Vec::new();
     for header in headers.iter().filter(|header| header.name.eq_ignore_ascii_case(name)) {
         let value = String::from_utf8_lossy(header.value).to_ascii_lowercase();
@@ -55,12 +55,12 @@ pub fn items(headers: &[Header], name: &str) -> Vec<String> {
     items
 }
 
-pub fn has_item(headers: &[Header], name: &str, wanted: &str) -> bool {
+pub(crate) fn has_item(headers: &[Header], name: &str, wanted: &str) -> bool {
     items(headers, name).iter().any(|item| item == wanted)
 }
 
 /// Writes the headers that are not about this hop or the framing.
-pub fn write_end_to_end(head: &mut Vec<u8>, headers: &[Header]) {
+pub(crate) fn write_end_to_end(head: &mut Vec<u8>, headers: &[Header]) {
     const OWN: [&str; 7] = [
         "host",
         "connection",
@@ -79,7 +79,7 @@ pub fn write_end_to_end(head: &mut Vec<u8>, headers: &[Header]) {
 }
 
 /// Writes the headers with which a message asks for, or agrees to, another protocol.
-pub fn write_upgrade(head: &mut Vec<u8>, headers: &[Header]) {
+pub(crate) fn write_upgrade(head: &mut Vec<u8>, headers: &[Header]) {
     for header in headers.iter().filter(|header| header.name.eq_ignore_ascii_case("upgrade")) {
         head.extend([b"Upgrade: ", header.value, b"\r\n"].concat());
     }
@@ -88,7 +88,7 @@ pub fn write_upgrade(head: &mut Vec<u8>, headers: &[Header]) {
 
 impl Body {
     /// What `headers` say, if that can be read in only one way.
-    pub fn of(headers: &[Header]) -> io::Result<Self> {
+    pub(crate) fn of(headers: &[Header]) -> io::Result<Self> {
         let mut lengths = items(headers, "content-length");
         lengths.dedup();
         match (&items(headers, "transfer-encoding")[..], &lengths[..]) {
@@ -101,7 +101,7 @@ impl Body {
         }
     }
 
-    pub fn write_header(self, head: &mut Vec<u8>) {
+    pub(crate) fn write_header(self, head: &mut Vec<u8>) {
         match self {
             Self::Length(length) => head.extend(format!("Content-Length: {length}\r\n").bytes()),
             Self::Chunked => head.extend(b"Transfer-Encoding: chunked\r\n"),
@@ -109,7 +109,7 @@ impl Body {
         }
     }
 
-    pub fn copy(self, from: &mut impl BufRead, to: &mut impl Write) -> io::Result<()> {
+    pub(crate) fn copy(self, from: &mut impl BufRead, to: &mut impl Write) -> io::Result<()> {
         match self {
             Self::Absent => Ok(()),
             Self::Length(length) => copy_exactly(from, to, length),

@@ -1,6 +1,7 @@
 //! The HTTP proxy: `CONNECT`, and plain requests by absolute URL.
 
 use super::Refusal;
+use super::message::MAX_HEADERS;
 use super::relay::read_more;
 use std::io::Write;
 use std::net::TcpStream;
@@ -27,10 +28,14 @@ pub(super) fn response(status: &str, text: &str) -> String {
 impl Request {
     /// Reads one request's head. A bad, large or slow one is answered here.
     pub fn read(mut client: &TcpStream) -> Option<Self> {
-        let (mut received, deadline) = (Vec::new(), Instant::now() + TIMEOUT);
+        let deadline = Instant::now() + TIMEOUT;
+        let mut received = Vec::new();
         let problem = loop {
             match Self::parse(&received) {
-                Ok(Some(request)) => return client.set_read_timeout(None).ok().map(|()| request),
+                Ok(Some(request)) => {
+                    client.set_read_timeout(None).ok()?;
+                    return Some(request);
+                }
                 Err(problem) => break problem,
                 Ok(None) => {}
             }
@@ -47,14 +52,15 @@ impl Request {
     }
 
     pub fn parse(received: &[u8]) -> Result<Option<Self>, String> {
-        let mut headers = [httparse::EMPTY_HEADER; 128];
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut head = httparse::Request::new(&mut headers);
         let httparse::Status::Complete(length) =
             head.parse(received).map_err(|it| it.to_string())?
         else {
             return Ok(None);
         };
-        let (method, target) = (head.method.unwrap_or_default(), head.path.unwrap_or_default());
+        let method = head.method.unwrap_or_default();
+        let target = head.path.unwrap_or_default();
         let mut payload = Vec::new();
         let (host, port) = if method == "CONNECT" {
             Host::with_port(target, 443)?
@@ -62,11 +68,13 @@ impl Request {
             let url: http::Uri = target.parse().map_err(|_| "the URL is malformed")?;
             let authority = url.authority().filter(|_| url.scheme_str() == Some("http"));
             let authority = authority.ok_or("use CONNECT, or an absolute http:// URL")?.as_str();
-            let (path, version) = (url.path(), head.version.unwrap_or(1));
+            let path = url.path();
+            let version = head.version.unwrap_or(1);
             let query = url.query().map(|query| format!("?{query}")).unwrap_or_default();
             // The server is told the host that was judged. The connection then closes, so that
             // the client's next request is judged too.
-            payload.extend(format!("{method} {path}{query} HTTP/1.{version}\r\nHost: {authority}\r\nConnection: close\r\n").bytes());
+            payload.extend(format!("{method} {path}{query} HTTP/1.{version}\r\n").bytes());
+            payload.extend(format!("Host: {authority}\r\nConnection: close\r\n").bytes());
             let is_ours =
                 |name: String| name == "host" || name == "connection" || name.starts_with("proxy-");
             for header in head.headers.iter().filter(|it| !is_ours(it.name.to_ascii_lowercase())) {

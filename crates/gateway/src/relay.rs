@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 use stockade_jail::sys::lock;
 
-pub const BUFFER: usize = 32 << 10;
+pub(crate) const BUFFER: usize = 32 << 10;
 
-pub struct Link {
+pub(crate) struct Link {
     pub inside: TcpStream,
     /// Its destination, and whether data for that came with the request.
     target: OnceLock<(String, bool)>,
@@ -21,18 +21,24 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(inside: TcpStream) -> Self {
-        let (target, outside, sent, received, is_done_sending) = Default::default();
-        Self { inside, target, outside, sent, received, is_done_sending }
+    pub(crate) fn new(inside: TcpStream) -> Self {
+        Self {
+            inside,
+            target: OnceLock::new(),
+            outside: Mutex::new(None),
+            sent: AtomicU64::new(0),
+            received: AtomicU64::new(0),
+            is_done_sending: AtomicBool::new(false),
+        }
     }
 
     /// Says where the connection is to go, and what has already been read for it.
-    pub fn begin(&self, target: String, held: &[u8]) {
+    pub(crate) fn begin(&self, target: String, held: &[u8]) {
         let _ = self.target.set((target, !held.is_empty()));
     }
 
     /// Makes `outside` the other end, in place of any earlier one.
-    pub fn connect(&self, outside: TcpStream) -> Arc<TcpStream> {
+    pub(crate) fn connect(&self, outside: TcpStream) -> Arc<TcpStream> {
         lock(&self.outside).insert(Arc::new(outside)).clone()
     }
 
@@ -40,37 +46,39 @@ impl Link {
         lock(&self.outside).clone()
     }
 
-    pub fn target(&self) -> Option<&str> {
+    pub(crate) fn target(&self) -> Option<&str> {
         self.target.get().map(|(target, _)| &**target)
     }
 
-    pub fn is_connected(&self) -> bool {
+    pub(crate) fn is_connected(&self) -> bool {
         self.outside().is_some()
     }
 
     /// Relays until both sides are done. `opening` gives the first bytes to send, or refuses; the
     /// other direction does not wait for it, so a server can speak first.
-    pub fn relay(
+    pub(crate) fn relay(
         self: &Arc<Self>,
         threads: &Threads,
         opening: impl FnOnce() -> Option<Vec<u8>>,
     ) -> Option<()> {
         let shared = self.outside()?;
-        let outside = &*shared;
+        let mut outside = &*shared;
         self.inside.set_nodelay(true).ok()?;
         outside.set_nodelay(true).ok()?;
-        let (link, server) = (self.clone(), shared.clone());
+        let link = self.clone();
+        let server = shared.clone();
         let (done, is_done) = mpsc::sync_channel(1);
         threads.run(move || {
             link.pump(&server, &link.inside, &link.received);
             let _ = done.send(());
         })?;
-        match opening().filter(|first| { outside }.write_all(first).is_ok()) {
-            Some(first) => {
-                self.sent.fetch_add(first.len() as u64, Relaxed);
-                self.pump(&self.inside, outside, &self.sent);
-            }
-            None => self.abort(),
+        if let Some(first) = opening()
+            && outside.write_all(&first).is_ok()
+        {
+            self.sent.fetch_add(first.len() as u64, Relaxed);
+            self.pump(&self.inside, outside, &self.sent);
+        } else {
+            self.abort();
         }
         self.stop_sending();
         is_done.recv().ok()
@@ -78,27 +86,31 @@ impl Link {
 
     fn pump(&self, from: &TcpStream, to: &TcpStream, count: &AtomicU64) {
         match copy(from, to, count) {
-            Ok(()) => _ = to.shutdown(Shutdown::Write),
+            Ok(()) => {
+                let _ = to.shutdown(Shutdown::Write);
+            }
             // `to` takes no more, but what it has already sent is still on its way to `from`.
-            Err(Broken::Writing) => _ = from.shutdown(Shutdown::Read),
+            Err(Broken::Writing) => {
+                let _ = from.shutdown(Shutdown::Read);
+            }
             Err(Broken::Reading) => self.abort(),
         }
     }
 
-    pub fn stop_sending(&self) {
+    pub(crate) fn stop_sending(&self) {
         self.is_done_sending.store(true, Relaxed);
     }
 
     /// Asked once the command has ended. A destination that is still being dialled is waited for
     /// only if there is something to tell it.
-    pub fn has_undelivered_data(&self) -> bool {
+    pub(crate) fn has_undelivered_data(&self) -> bool {
         let is_queued = rustix::io::ioctl_fionread(&self.inside).is_ok_and(|bytes| bytes > 0);
         let may_be_held = self.target.get().is_none_or(|&(_, is_held)| is_held);
         (is_queued || may_be_held || self.is_connected()) && !self.is_done_sending.load(Relaxed)
     }
 
     /// Changes whenever the destination takes more data.
-    pub fn progress(&self) -> [u64; 2] {
+    pub(crate) fn progress(&self) -> [u64; 2] {
         // One write to a slow server can take minutes, while the kernel's queue shows each step.
         #[cfg(target_os = "linux")]
         let queued = self.outside().and_then(|it| crate::sys::unsent(&it).ok()).unwrap_or(0);
@@ -107,14 +119,14 @@ impl Link {
         [self.sent.load(Relaxed), queued]
     }
 
-    pub fn shut_down(&self) {
+    pub(crate) fn shut_down(&self) {
         for end in [&self.inside].into_iter().chain(self.outside().as_deref()) {
             let _ = end.shutdown(Shutdown::Both);
         }
     }
 
     /// Resets the connection, so that neither side takes the failure for a clean end.
-    pub fn abort(&self) {
+    pub(crate) fn abort(&self) {
         self.stop_sending();
         for end in [&self.inside].into_iter().chain(self.outside().as_deref()) {
             #[cfg(target_os = "linux")]
@@ -125,7 +137,7 @@ impl Link {
     }
 }
 
-pub enum Broken {
+pub(crate) enum Broken {
     Reading,
     Writing,
 }
@@ -152,7 +164,7 @@ fn copy(from: &TcpStream, mut to: &TcpStream, count: &AtomicU64) -> Result<(), B
 }
 
 /// Adds to `buffer` what `stream` has next. False at its end, on failure, or past `most` bytes.
-pub fn read_more(mut stream: &TcpStream, buffer: &mut Vec<u8>, most: usize) -> bool {
+pub(crate) fn read_more(mut stream: &TcpStream, buffer: &mut Vec<u8>, most: usize) -> bool {
     let mut chunk = [0; 4096];
     match stream.read(&mut chunk) {
         Ok(length) => {

@@ -54,7 +54,7 @@ fn log_in(mut proxy: &TcpStream, login: Option<&Login>) -> io::Result<()> {
 }
 
 /// Makes `proxy`, a new connection, lead to `host`.
-pub fn connect(
+pub(crate) fn connect(
     mut proxy: &TcpStream,
     login: Option<&Login>,
     host: &Host,

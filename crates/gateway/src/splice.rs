@@ -15,19 +15,23 @@ const SMALL: usize = 1024;
 
 static PIPES: AtomicUsize = AtomicUsize::new(0);
 
-pub struct Pipe(PipeReader, PipeWriter);
+pub(crate) struct Pipe(PipeReader, PipeWriter);
 
 impl Pipe {
-    pub fn take() -> Option<Self> {
+    pub(crate) fn take() -> Option<Self> {
         PIPES.fetch_update(Relaxed, Relaxed, |it| (it < MAX_PIPES).then_some(it + 1)).ok()?;
-        let (output, input) =
-            std::io::pipe().inspect_err(|_| _ = PIPES.fetch_sub(1, Relaxed)).ok()?;
+        let Ok((output, input)) = std::io::pipe() else {
+            PIPES.fetch_sub(1, Relaxed);
+            return None;
+        };
+        let pipe = Self(output, input);
         // A pipe that could not be grown is slower than copying.
-        Some(Self(output, input)).filter(|pipe| fcntl_setpipe_size(&pipe.1, SIZE).is_ok())
+        fcntl_setpipe_size(&pipe.1, SIZE).ok()?;
+        Some(pipe)
     }
 
     /// Returns when `from` has ended or slowed to a trickle.
-    pub fn move_bulk(
+    pub(crate) fn move_bulk(
         self,
         from: &TcpStream,
         to: &TcpStream,

@@ -3,7 +3,7 @@
 
 /// A static program cannot safely load the host's name service modules, so it keeps to the two
 /// sources that are built into glibc.
-pub fn prepare_resolver() {
+pub(crate) fn prepare_resolver() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     {
         unsafe extern "C" {
@@ -24,7 +24,7 @@ pub fn prepare_resolver() {
 
 /// How many bytes `socket` has been given that its peer has not yet acknowledged.
 #[cfg(target_os = "linux")]
-pub fn unsent(socket: &std::net::TcpStream) -> rustix::io::Result<u64> {
+pub(crate) fn unsent(socket: &std::net::TcpStream) -> rustix::io::Result<u64> {
     use std::os::fd::AsRawFd;
     let mut bytes: libc::c_int = 0;
     // SAFETY: this request writes one int.

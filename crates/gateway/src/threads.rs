@@ -11,11 +11,11 @@ type Idle = Mutex<Vec<SyncSender<Job>>>;
 
 /// The idle ones end when this is dropped.
 #[derive(Default)]
-pub struct Threads(Arc<Idle>);
+pub(crate) struct Threads(Arc<Idle>);
 
 impl Threads {
     /// Starts `job` at once, or drops it if no thread can be had.
-    pub fn run(&self, job: impl FnOnce() + Send + 'static) -> Option<()> {
+    pub(crate) fn run(&self, job: impl FnOnce() + Send + 'static) -> Option<()> {
         let waiting = lock(&self.0).pop();
         if let Some(thread) = waiting {
             return thread.send(Box::new(job)).ok();
@@ -36,7 +36,10 @@ fn next_job(idle: &Weak<Idle>) -> Option<Job> {
     {
         let idle = idle.upgrade()?;
         let mut idle = lock(&idle);
-        (idle.len() < MAX_IDLE).then(|| idle.push(give))?;
+        if idle.len() >= MAX_IDLE {
+            return None;
+        }
+        idle.push(give);
     }
     given.recv().ok()
 }

@@ -35,9 +35,9 @@ pub fn check_server_name(
             }
             Opening::Hello(names) => {
                 let differs = |name: &&String| name.parse() != Ok(Host::Name(allowed.into()));
-                let other = names.iter().find(differs).map(|name| format!("{name:.256}"));
-                return other
-                    .map_or(Ok(()), |name| Err(format!("the TLS server name is {name:?}")));
+                let Some(other) = names.iter().find(differs) else { return Ok(()) };
+                let shown = format!("{other:.256}");
+                return Err(format!("the TLS server name is {shown:?}"));
             }
         }
     }
@@ -84,11 +84,14 @@ fn server_names(handshake: &[u8]) -> Option<Vec<String>> {
     let mut hello = vector(&mut handshake.strip_prefix(&[CLIENT_HELLO])?, 3)?;
     hello.split_off(..VERSION_AND_RANDOM)?;
     // The session's id, the cipher suites and the compression methods.
-    [1, 2, 1].into_iter().try_for_each(|width| vector(&mut hello, width).map(drop))?;
+    for width in [1, 2, 1] {
+        vector(&mut hello, width)?;
+    }
     let mut extensions = if hello.is_empty() { hello } else { vector(&mut hello, 2)? };
     let mut names = Vec::new();
     while !extensions.is_empty() {
-        let (kind, mut data) = (extensions.split_off(..2)?, vector(&mut extensions, 2)?);
+        let kind = extensions.split_off(..2)?;
+        let mut data = vector(&mut extensions, 2)?;
         if kind == [0, 0] {
             let mut list = vector(&mut data, 2).filter(|it| !it.is_empty() && data.is_empty())?;
             while let Some(_name_type) = list.split_off_first() {

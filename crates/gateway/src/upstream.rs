@@ -19,7 +19,7 @@ const FOR_HTTP: [&str; 4] = ["http_proxy", "all_proxy", "ALL_PROXY", "HTTP_PROXY
 const FOR_OTHERS: [&str; 4] = ["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Scheme {
+pub(crate) enum Scheme {
     Http,
     /// It is given an address.
     Socks5,
@@ -27,12 +27,12 @@ pub enum Scheme {
     Socks5h,
 }
 
-pub struct Login {
+pub(crate) struct Login {
     pub user: Vec<u8>,
     pub password: Vec<u8>,
 }
 
-pub struct Upstream {
+pub(crate) struct Upstream {
     pub scheme: Scheme,
     address: String,
     login: Option<Login>,
@@ -51,7 +51,7 @@ fn setting<'a>(
 
 impl Upstream {
     /// The proxy that `env` names for plain HTTP to this destination, or for anything else.
-    pub fn for_host(
+    pub(crate) fn for_host(
         env: &BTreeMap<OsString, OsString>,
         host: &Host,
         port: u16,
@@ -59,11 +59,8 @@ impl Upstream {
     ) -> io::Result<Option<Self>> {
         // Under CGI, HTTP_PROXY is the `Proxy` header of a stranger's request.
         let is_cgi = env.contains_key(OsStr::new("REQUEST_METHOD"));
-        let names = match is_http {
-            true if is_cgi => &FOR_HTTP[..3],
-            true => &FOR_HTTP,
-            false => &FOR_OTHERS,
-        };
+        let for_http = if is_cgi { &FOR_HTTP[..3] } else { &FOR_HTTP };
+        let names = if is_http { for_http } else { &FOR_OTHERS };
         let Some((name, url)) = setting(env, names) else { return Ok(None) };
         let exemptions = setting(env, &["no_proxy", "NO_PROXY"]);
         let exemptions = exemptions.map(|(_, list)| list.to_string_lossy()).unwrap_or_default();
@@ -111,26 +108,26 @@ impl Upstream {
     }
 
     /// The header line that logs in, or nothing.
-    pub fn authorization(&self) -> String {
+    pub(crate) fn authorization(&self) -> String {
         let line = |token| format!("Proxy-Authorization: Basic {token}\r\n");
         self.basic_token().map(line).unwrap_or_default()
     }
 
     /// Whether `text` holds the credentials as they were sent, or percent-encoded.
-    pub fn is_quoted_in(&self, text: &[u8]) -> bool {
+    pub(crate) fn is_quoted_in(&self, text: &[u8]) -> bool {
         let Some(token) = self.basic_token() else { return false };
         let text = Vec::from_iter(percent_decode(text));
         memchr::memmem::find(&text, token.as_bytes()).is_some()
     }
 
     /// A connection to the proxy itself.
-    pub fn connect(&self) -> io::Result<TcpStream> {
+    pub(crate) fn connect(&self) -> io::Result<TcpStream> {
         connect(&Vec::from_iter(self.address.to_socket_addrs()?))
     }
 
     /// Makes `stream`, a new connection to this proxy, lead to `host`. If an HTTP proxy's rules
     /// forbid that, the error is `PermissionDenied`.
-    pub fn tunnel(&self, stream: &TcpStream, host: &Host, port: u16) -> io::Result<()> {
+    pub(crate) fn tunnel(&self, stream: &TcpStream, host: &Host, port: u16) -> io::Result<()> {
         stream.set_read_timeout(Some(TIMEOUT))?;
         let made = match self.scheme {
             Scheme::Http => self.send_connect(stream, &format!("{host}:{port}")),
@@ -144,14 +141,14 @@ impl Upstream {
         stream.set_read_timeout(None)
     }
 
-    pub fn open_tunnel(&self, host: &Host, port: u16) -> io::Result<TcpStream> {
+    pub(crate) fn open_tunnel(&self, host: &Host, port: u16) -> io::Result<TcpStream> {
         let stream = self.connect()?;
         self.tunnel(&stream, host, port)?;
         Ok(stream)
     }
 
     /// A tunnel to the first of `addresses` that the proxy can reach.
-    pub fn open_tunnel_to_any(&self, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    pub(crate) fn open_tunnel_to_any(&self, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
         let mut opened = Err(io::ErrorKind::NotFound.into());
         for address in addresses {
             opened = self.open_tunnel(&Host::Address(address.ip()), address.port());
@@ -167,7 +164,8 @@ impl Upstream {
         let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
         stream.write_all(request.as_bytes())?;
         // A byte at a time, so that nothing of the server's is taken with the proxy's answer.
-        let (mut head, mut byte) = (Vec::new(), [0]);
+        let mut head = Vec::new();
+        let mut byte = [0];
         while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") && head.len() < MAX_HEAD {
             stream.read_exact(&mut byte)?;
             head.extend(byte);

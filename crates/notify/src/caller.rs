@@ -13,26 +13,26 @@ use stockade_jail::procfs;
 
 const O_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
-pub struct Caller<'a> {
+pub(crate) struct Caller<'a> {
     pub call: Call,
     pub listener: &'a Listener,
 }
 
 /// A path by which this process can use an `O_PATH` descriptor.
-pub fn path_of(fd: &impl AsFd) -> String {
+pub(crate) fn path_of(fd: &impl AsFd) -> String {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }
 
-pub fn read_link(link: &str) -> Result<PathBuf> {
+pub(crate) fn read_link(link: &str) -> Result<PathBuf> {
     Ok(OsString::from_vec(fs::readlink(link, Vec::new())?.into_bytes()).into())
 }
 
 impl Caller<'_> {
-    pub fn proc(&self, entry: impl std::fmt::Display) -> String {
+    pub(crate) fn proc(&self, entry: impl std::fmt::Display) -> String {
         format!("/proc/{}/{entry}", self.call.thread)
     }
 
-    pub fn bytes(&self, address: u64, length: usize) -> Result<Vec<u8>> {
+    pub(crate) fn bytes(&self, address: u64, length: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; length];
         if length > 0 && read_memory(self.call.thread, address, &mut bytes)? < length {
             return Err(Errno::FAULT);
@@ -40,7 +40,7 @@ impl Caller<'_> {
         Ok(bytes)
     }
 
-    pub fn string(&self, address: u64) -> Result<OsString> {
+    pub(crate) fn string(&self, address: u64) -> Result<OsString> {
         // Nearly every path fits the first try.
         for size in [256, libc::PATH_MAX as usize] {
             let mut bytes = vec![0; size];
@@ -57,16 +57,23 @@ impl Caller<'_> {
         if fd == libc::AT_FDCWD { self.proc("cwd") } else { self.proc(format_args!("fd/{fd}")) }
     }
 
+    fn open_descriptor(&self, fd: i32) -> Result<OwnedFd> {
+        fs::open(self.entry_of(fd), O_PATH, Mode::empty()).map_err(|_| Errno::BADF)
+    }
+
     /// `path` as an absolute path in the caller's view, starting from its descriptor `dir`.
-    pub fn join(&self, dir: i32, path: &Path) -> Result<PathBuf> {
+    pub(crate) fn join(&self, dir: i32, path: &Path) -> Result<PathBuf> {
         if path.is_absolute() {
             return Ok(path.to_owned());
         }
         let base = read_link(&self.entry_of(dir)).map_err(|_| Errno::BADF)?;
-        base.is_absolute().then(|| base.join(path)).ok_or(Errno::NOTDIR)
+        if !base.is_absolute() {
+            return Err(Errno::NOTDIR);
+        }
+        Ok(base.join(path))
     }
 
-    pub fn absolute(&self, place: Place) -> Result<PathBuf> {
+    pub(crate) fn absolute(&self, place: Place) -> Result<PathBuf> {
         let path = self.string(place.path.ok_or(Errno::FAULT)?)?;
         if path.is_empty() && !place.may_be_empty {
             return Err(Errno::NOENT);
@@ -75,51 +82,55 @@ impl Caller<'_> {
     }
 
     /// The file that `place` names for the caller, on the caller's own mounts.
-    pub fn open(&self, place: Place) -> Result<OwnedFd> {
+    pub(crate) fn open(&self, place: Place) -> Result<OwnedFd> {
         let path = place.path.map(|address| self.string(address)).transpose()?;
-        let by_descriptor =
-            |fd| fs::open(self.entry_of(fd), O_PATH, Mode::empty()).map_err(|_| Errno::BADF);
         let file = match path.as_ref().map(Path::new) {
-            None => by_descriptor(place.dir),
+            None => self.open_descriptor(place.dir),
             Some(path) if path.as_os_str().is_empty() => {
-                place.may_be_empty.then(|| by_descriptor(place.dir)).ok_or(Errno::NOENT)?
+                if !place.may_be_empty {
+                    return Err(Errno::NOENT);
+                }
+                self.open_descriptor(place.dir)
             }
             Some(path) => match descriptor_named(path) {
-                Some(fd) => by_descriptor(fd),
+                Some(fd) => self.open_descriptor(fd),
                 None => self.open_path(place.dir, path, place.follow),
             },
         };
         self.listener.confirm(&self.call).and(file)
     }
 
-    pub fn open_path(&self, dir: i32, path: &Path, follow: bool) -> Result<OwnedFd> {
+    pub(crate) fn open_path(&self, dir: i32, path: &Path, follow: bool) -> Result<OwnedFd> {
         let flags = if follow { O_PATH } else { O_PATH | OFlags::NOFOLLOW };
         // Below its own directory, a path needs no way down from the root, which may be closed.
         if path.is_relative() {
-            let from =
-                fs::open(self.entry_of(dir), O_PATH, Mode::empty()).map_err(|_| Errno::BADF)?;
+            let from = self.open_descriptor(dir)?;
             match fs::openat2(from, path, flags, Mode::empty(), ResolveFlags::BENEATH) {
                 Err(Errno::XDEV | Errno::AGAIN) => {}
                 result => return result,
             }
         }
-        let (root, path) =
-            (fs::open(self.proc("root"), O_PATH, Mode::empty())?, self.join(dir, path)?);
+        let root = fs::open(self.proc("root"), O_PATH, Mode::empty())?;
+        let path = self.join(dir, path)?;
         // The kernel gives up on `..` if anything at all was renamed meanwhile.
-        let mut tries =
-            (0..16).map(|_| fs::openat2(&root, &path, flags, Mode::empty(), ResolveFlags::IN_ROOT));
-        tries.find(|result| !matches!(result, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+        for _ in 0..16 {
+            match fs::openat2(&root, &path, flags, Mode::empty(), ResolveFlags::IN_ROOT) {
+                Err(Errno::AGAIN) => {}
+                result => return result,
+            }
+        }
+        Err(Errno::AGAIN)
     }
 
     /// A number from the `key` line of one of the caller's `/proc` tables.
-    pub fn field(&self, table: &str, key: &str, radix: u32) -> Result<u32> {
+    pub(crate) fn field(&self, table: &str, key: &str, radix: u32) -> Result<u32> {
         let table = procfs::read(self.call.thread, table).ok().flatten().unwrap_or_default();
         let value = table.lines().find_map(|line| line.strip_prefix(key));
         value.and_then(|value| u32::from_str_radix(value.trim(), radix).ok()).ok_or(Errno::BADF)
     }
 
     /// A copy of the caller's descriptor `fd`.
-    pub fn get_fd(&self, fd: i32) -> Result<OwnedFd> {
+    pub(crate) fn get_fd(&self, fd: i32) -> Result<OwnedFd> {
         let open = |pid| pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty());
         let process =
             open(self.call.thread).or_else(|_| open(self.field("status", "Tgid:", 10)? as i32))?;

@@ -6,9 +6,8 @@ mod socket;
 
 use super::Notifier;
 use super::caller::{Caller, path_of};
-use super::own_sockets::OwnSockets;
-use crate::sys::Response;
-use crate::sys::connect_raw;
+use super::own_sockets::{OwnSockets, PortOwner};
+use crate::sys::{Response, connect_raw};
 use rustix::io::{Errno, Result};
 use rustix::net::{SocketType, sockopt};
 use std::ffi::OsStr;
@@ -20,17 +19,16 @@ use std::sync::Arc;
 use stockade_gateway::Route;
 use stockade_jail::GATEWAY;
 use stockade_jail::sys::errno;
-use stockade_policy::Denial;
 use stockade_policy::plan::PROXY_PORT;
 use stockade_policy::plan::linux::Intercept;
 use stockade_policy::profile::{Guarantee, Host};
-use stockade_policy::{Operation, Verdict};
+use stockade_policy::{Denial, Operation, Verdict};
 
 /// Connections that may be waiting, each on a thread of the supervisor's.
 const MAX_WAITING: usize = 512;
 
 #[derive(Default)]
-pub struct Sockets {
+pub(crate) struct Sockets {
     own: OwnSockets,
     unused: socket::Unused,
     diversion: divert::Diversion,
@@ -51,10 +49,10 @@ impl<'a> Address<'a> {
         };
         match (i32::from(u16::from_ne_bytes(family)), rest) {
             (libc::AF_INET, &[_, _, a, b, c, d, ..]) => internet(Ipv4Addr::new(a, b, c, d).into()),
-            (libc::AF_INET6, _) => rest
-                .get(6..)
-                .and_then(<[u8]>::first_chunk)
-                .map_or(Self::Other, |&it| internet(Ipv6Addr::from(it).into())),
+            (libc::AF_INET6, _) => match rest.get(6..).and_then(<[u8]>::first_chunk) {
+                Some(&octets) => internet(Ipv6Addr::from(octets).into()),
+                None => Self::Other,
+            },
             (libc::AF_UNIX, [0, ..]) => Self::Abstract(rest),
             (libc::AF_UNIX, [_, ..]) => Self::File(
                 OsStr::from_bytes(rest.split(|&byte| byte == 0).next().unwrap_or(rest)).as_ref(),
@@ -73,9 +71,10 @@ impl Notifier {
     pub(super) fn connect(&mut self, caller: &Caller) -> Result<Option<Response>> {
         let is_ours_to_make = self.intercepts(Intercept::UNIX | Intercept::IP);
         let [_, address, length, ..] = caller.call.arguments;
-        let length = Some(length as u32 as usize)
-            .filter(|&it| it <= size_of::<libc::sockaddr_storage>())
-            .ok_or(Errno::INVAL)?;
+        let length = length as u32 as usize;
+        if length > size_of::<libc::sockaddr_storage>() {
+            return Err(Errno::INVAL);
+        }
         let mut bytes = match caller.bytes(address, length) {
             Err(_) if !is_ours_to_make => return Ok(Some(Response::Continue)),
             bytes => bytes?,
@@ -91,7 +90,9 @@ impl Notifier {
             }
             Address::File(path) if is_ours_to_make || self.intercepts(Intercept::EXPLAIN) => {
                 let judged = self.judge_socket_file(caller, path);
-                file = if is_ours_to_make { Some(judged?) } else { None };
+                if is_ours_to_make {
+                    file = Some(judged?);
+                }
             }
             Address::Abstract(name)
                 if self.intercepts(Intercept::UNIX) && !self.plan.spec.has_own_network() =>
@@ -130,15 +131,18 @@ impl Notifier {
         let host = named.unwrap_or(Host::Address(literal));
         if host.is_loopback() && !is_proxy && !self.policy.network.is_host_port(port) {
             // The host may forward its other loopback addresses, as Docker does to its resolver.
-            let is_plain =
-                !matches!(ip, IpAddr::V4(ip) if ip.is_loopback() && ip != Ipv4Addr::LOCALHOST);
+            let is_other_loopback =
+                matches!(ip, IpAddr::V4(ip) if ip.is_loopback() && ip != Ipv4Addr::LOCALHOST);
             if !self.intercepts(Intercept::IP) {
                 return Ok(None);
             }
-            return match self.sockets.own.owns_port(port).filter(|_| is_plain) {
-                Some(true) => Ok(None),
-                Some(false) if self.gateway.may_try(&host, port) => Ok(Some(Route::To(host, port))),
-                Some(false) | None => Err(Errno::CONNREFUSED),
+            return match self.sockets.own.port_owner(port) {
+                _ if is_other_loopback => Err(Errno::CONNREFUSED),
+                PortOwner::Sandbox => Ok(None),
+                PortOwner::Host if self.gateway.may_try(&host, port) => {
+                    Ok(Some(Route::To(host, port)))
+                }
+                PortOwner::Host | PortOwner::Nobody => Err(Errno::CONNREFUSED),
             };
         }
         // Without a network namespace, the filter lets no other kind be made.
@@ -172,7 +176,8 @@ impl Notifier {
                 || self.sockets.own.owns_file(&self.jail, caller, file)
         };
         let opened = caller.open_path(libc::AT_FDCWD, path, true);
-        let judged = opened.and_then(|file| may_reach(&file).then_some(file).ok_or(Errno::ACCESS));
+        let judged =
+            opened.and_then(|file| if may_reach(&file) { Ok(file) } else { Err(Errno::ACCESS) });
         if judged.is_err()
             && self.intercepts(Intercept::EXPLAIN)
             && let Ok(path) = caller.join(libc::AT_FDCWD, path)
@@ -194,14 +199,17 @@ impl Notifier {
             return Err(Errno::AGAIN);
         }
         // On a thread even if it does not block now: the caller shares that flag and can clear it.
-        let (listener, call) = (self.listener.clone(), caller.call);
+        let listener = self.listener.clone();
+        let call = caller.call;
         in_background(move || {
             let connect = || connect_raw(socket.as_fd(), &address);
             // On loopback it has nearly always finished. A caller that had to ask again would, where
             // its socket cannot be copied, be starting over.
             let result = match connect() {
-                Err(Errno::INPROGRESS) => connect()
-                    .map_err(|it| if it == Errno::ALREADY { Errno::INPROGRESS } else { it }),
+                Err(Errno::INPROGRESS) => match connect() {
+                    Err(Errno::ALREADY) => Err(Errno::INPROGRESS),
+                    result => result,
+                },
                 result => result,
             };
             drop((socket, file));

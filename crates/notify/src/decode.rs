@@ -5,7 +5,7 @@ use rustix::fs::OFlags;
 
 /// How a call names a file.
 #[derive(Debug, Clone, Copy)]
-pub struct Place {
+pub(crate) struct Place {
     pub dir: i32,
     /// The address of the path. Absent if `dir` is itself the file.
     pub path: Option<u64>,
@@ -14,7 +14,7 @@ pub struct Place {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Change {
+pub(crate) enum Change {
     Mode(u32),
     Owner(u32, u32),
     /// The address of two times, and the nanoseconds in a unit of their fraction, if they have one.
@@ -34,7 +34,7 @@ pub enum Change {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum FileCall {
+pub(crate) enum FileCall {
     Look(Place),
     Exec(Place),
     Open { at: Place, flags: OFlags, mode: u32 },
@@ -50,7 +50,7 @@ pub enum FileCall {
 
 impl Place {
     /// As the `*at` calls name a file, with their `AT_` flags.
-    pub fn at(dir: u64, path: u64, flags: u64) -> Self {
+    pub(crate) fn at(dir: u64, path: u64, flags: u64) -> Self {
         Self {
             dir: dir as i32,
             path: Some(path),
@@ -60,57 +60,57 @@ impl Place {
     }
 
     /// What a path leads to.
-    pub fn file(path: u64) -> Self {
+    pub(crate) fn file(path: u64) -> Self {
         Self::at(AT_FDCWD as u64, path, 0)
     }
 
     /// A name in a directory, even if it is a link.
-    pub fn entry(path: u64) -> Self {
+    pub(crate) fn entry(path: u64) -> Self {
         Self::entry_at(AT_FDCWD as u64, path)
     }
 
-    pub fn entry_at(dir: u64, path: u64) -> Self {
+    pub(crate) fn entry_at(dir: u64, path: u64) -> Self {
         Self::at(dir, path, AT_SYMLINK_NOFOLLOW as u64)
     }
 
-    pub fn descriptor(fd: u64) -> Self {
+    pub(crate) fn descriptor(fd: u64) -> Self {
         Self { path: None, ..Self::at(fd, 0, 0) }
     }
 
     /// For the calls that act on their descriptor when the path is null.
-    pub fn at_or_descriptor(dir: u64, path: u64, flags: u64) -> Self {
+    pub(crate) fn at_or_descriptor(dir: u64, path: u64, flags: u64) -> Self {
         if path == 0 { Self::descriptor(dir) } else { Self::at(dir, path, flags) }
     }
 }
 
 impl Change {
-    pub fn mode(mode: u64) -> Self {
+    pub(crate) fn mode(mode: u64) -> Self {
         Self::Mode(mode as u32)
     }
 
-    pub fn owner(user: u64, group: u64) -> Self {
+    pub(crate) fn owner(user: u64, group: u64) -> Self {
         Self::Owner(user as u32, group as u32)
     }
 
-    pub fn times(address: u64, unit: Option<i64>) -> Self {
+    pub(crate) fn times(address: u64, unit: Option<i64>) -> Self {
         Self::Times { address, unit }
     }
 
-    pub fn set_attribute([_, name, value, size, flags, _]: [u64; 6]) -> Self {
+    pub(crate) fn set_attribute([_, name, value, size, flags, _]: [u64; 6]) -> Self {
         Self::SetAttribute { name, value, size: size as usize, flags: flags as u32 }
     }
 
-    pub fn of(self, at: Place) -> FileCall {
+    pub(crate) fn of(self, at: Place) -> FileCall {
         FileCall::Change { at, change: self }
     }
 }
 
 impl FileCall {
-    pub fn open([path, flags, mode, ..]: [u64; 6]) -> Self {
+    pub(crate) fn open([path, flags, mode, ..]: [u64; 6]) -> Self {
         Self::openat([AT_FDCWD as u64, path, flags, mode, 0, 0])
     }
 
-    pub fn openat([dir, path, flags, mode, ..]: [u64; 6]) -> Self {
+    pub(crate) fn openat([dir, path, flags, mode, ..]: [u64; 6]) -> Self {
         let flags = OFlags::from_bits_retain(flags as u32);
         let follow =
             !flags.contains(OFlags::NOFOLLOW) && !flags.contains(OFlags::CREATE | OFlags::EXCL);
@@ -118,7 +118,7 @@ impl FileCall {
     }
 }
 
-pub fn is_writing(flags: OFlags) -> bool {
+pub(crate) fn is_writing(flags: OFlags) -> bool {
     !flags.contains(OFlags::PATH)
         && flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC)
 }

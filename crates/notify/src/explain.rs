@@ -6,10 +6,9 @@ use super::decode::{FileCall, Place, is_writing};
 use rustix::fs::OFlags;
 use std::path::Path;
 use stockade_jail::seccomp::{Arch, Filter};
-use stockade_policy::Denial;
 use stockade_policy::paths::{Kind, Resolved, Resolver};
 use stockade_policy::text::quoted;
-use stockade_policy::{Access, Flag, Operation, Verdict, is_often_probed};
+use stockade_policy::{Access, Denial, Flag, Operation, Verdict, is_often_probed};
 
 /// Calls that runtimes try, and do without.
 const OPTIONAL_CALLS: [&str; 7] = [
@@ -51,9 +50,8 @@ impl Notifier {
     }
 
     pub(super) fn note_refused_paths(&self, caller: &Caller, call: &FileCall) {
-        let (written, note) = (Need::Existing(Operation::Write), |place, need| {
-            self.note_if_refused(caller, place, need)
-        });
+        let written = Need::Existing(Operation::Write);
+        let note = |place, need| self.note_if_refused(caller, place, need);
         match *call {
             FileCall::Look(at) => note(at, Need::Sight),
             FileCall::Exec(at) => note(at, Need::Existing(Operation::Exec)),
@@ -72,24 +70,25 @@ impl Notifier {
             | FileCall::Truncate { at, .. }
             | FileCall::Change { at, .. } => note(at, written),
             FileCall::Rename { from, to, .. } | FileCall::HardLink { from, to } => {
-                note(to, Need::Any).or(note(from, written))
+                note(to, Need::Any);
+                note(from, written);
             }
-        };
+        }
     }
 
-    fn note_if_refused(&self, caller: &Caller, place: Place, need: Need) -> Option<()> {
+    fn note_if_refused(&self, caller: &Caller, place: Place, need: Need) {
         let policy = &self.policy;
-        let path = caller.absolute(place).ok()?;
+        let Ok(path) = caller.absolute(place) else { return };
         let operation = match need {
             Need::Sight => Operation::Read,
             Need::Existing(operation) => operation,
             Need::Any | Need::New => Operation::Write,
         };
         let mut resolver = Resolver::default();
-        let at = if place.follow { resolver.resolve(&path) } else { resolver.resolve_name(&path) }
-            .ok()?;
+        let at = if place.follow { resolver.resolve(&path) } else { resolver.resolve_name(&path) };
+        let Ok(at) = at else { return };
         if policy.allows(operation, &at) {
-            return None;
+            return;
         }
         // What would fail on the host too is no denial.
         let could_be_made = at.path.parent().is_some_and(Path::is_dir);
@@ -98,18 +97,18 @@ impl Notifier {
             Need::Any => could_be_made,
             Need::New => could_be_made && at.node.is_none(),
         };
-        (would_succeed && !self.has_its_own(caller, &path, &at, need)).then_some(())?;
-        let verdict =
-            Some(policy.judge(operation, &path, &at)).filter(|verdict| !verdict.allowed)?;
+        if !would_succeed || self.has_its_own(caller, &path, &at, need) {
+            return;
+        }
+        let verdict = policy.judge(operation, &path, &at);
+        if verdict.allowed {
+            return;
+        }
         let is_listing = operation == Operation::Read
             && at.node.is_some_and(|node| node.kind == Kind::Directory);
-        self.note_denial(
-            operation,
-            verdict,
-            &path,
-            need == Need::Sight || is_listing && policy.files.below(&at.path).next().is_some(),
-        );
-        Some(())
+        let only_looks =
+            need == Need::Sight || is_listing && policy.files.below(&at.path).next().is_some();
+        self.note_denial(operation, verdict, &path, only_looks);
     }
 
     /// Whether the call finds something of the sandbox's own in place of the host's file.
@@ -131,12 +130,8 @@ impl Notifier {
     pub(super) fn note_refused_socket(&self, path: &Path) {
         let Ok(at) = Resolver::default().resolve(path) else { return };
         if at.node.is_some_and(|node| node.kind == Kind::Socket) {
-            self.note_denial(
-                Operation::Connect,
-                self.policy.judge(Operation::Connect, path, &at),
-                path,
-                false,
-            );
+            let verdict = self.policy.judge(Operation::Connect, path, &at);
+            self.note_denial(Operation::Connect, verdict, path, false);
         }
     }
 
@@ -151,13 +146,8 @@ impl Notifier {
     /// overlayfs cannot rename a directory that is in the real tree, and says only EXDEV.
     pub(super) fn note_staged_rename(&self, caller: &Caller, call: &FileCall) {
         let FileCall::Rename { from, .. } = *call else { return };
-        let Some(at) = caller
-            .absolute(from)
-            .ok()
-            .and_then(|path| Resolver::default().resolve_name(&path).ok())
-        else {
-            return;
-        };
+        let Ok(path) = caller.absolute(from) else { return };
+        let Ok(at) = Resolver::default().resolve_name(&path) else { return };
         if at.node.is_some_and(|node| node.kind == Kind::Directory)
             && self.policy.files.is_writable(&at.path)
         {

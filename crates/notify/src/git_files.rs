@@ -14,8 +14,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use stockade_jail::sys::errno;
-use stockade_jail::sys::lock;
+use stockade_jail::sys::{errno, lock};
 use stockade_policy::git::{self, names::Checked};
 use stockade_policy::paths::Node;
 use stockade_policy::text::quoted;
@@ -25,7 +24,7 @@ type Identity = (u64, u64, i64);
 
 /// The lock files that the run has made.
 #[derive(Default)]
-pub struct GitLocks(Mutex<HashMap<PathBuf, Identity>>);
+pub(crate) struct GitLocks(Mutex<HashMap<PathBuf, Identity>>);
 
 fn identity(meta: &Metadata) -> Identity {
     let node = Node::from(meta);
@@ -42,7 +41,7 @@ impl GitLocks {
         lock(&self.0).get(path) == Some(&identity(meta))
     }
 
-    pub fn forget(&self, path: &Path) {
+    pub(crate) fn forget(&self, path: &Path) {
         lock(&self.0).remove(path);
     }
 }

@@ -57,19 +57,19 @@ impl Notifier {
 }
 
 fn times(caller: &Caller, address: u64, unit: Option<i64>) -> Result<Timestamps> {
-    let [last_access, last_modification] = if address == 0 {
-        [Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }; 2]
-    } else {
-        let bytes = caller.bytes(address, if unit.is_some() { 32 } else { 16 })?;
-        let words: Vec<i64> =
-            bytes.as_chunks().0.iter().map(|word| i64::from_ne_bytes(*word)).collect();
-        [0, 1].map(|which| match unit {
-            Some(unit) => Timespec {
-                tv_sec: words[2 * which],
-                tv_nsec: words[2 * which + 1].saturating_mul(unit),
-            },
-            None => Timespec { tv_sec: words[which], tv_nsec: 0 },
-        })
+    if address == 0 {
+        let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+        return Ok(Timestamps { last_access: now, last_modification: now });
+    }
+    let bytes = caller.bytes(address, if unit.is_some() { 32 } else { 16 })?;
+    let words: Vec<i64> =
+        bytes.as_chunks().0.iter().map(|word| i64::from_ne_bytes(*word)).collect();
+    let time = |which: usize| match unit {
+        Some(unit) => Timespec {
+            tv_sec: words[2 * which],
+            tv_nsec: words[2 * which + 1].saturating_mul(unit),
+        },
+        None => Timespec { tv_sec: words[which], tv_nsec: 0 },
     };
-    Ok(Timestamps { last_access, last_modification })
+    Ok(Timestamps { last_access: time(0), last_modification: time(1) })
 }

@@ -6,18 +6,27 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::OwnedFd;
-use stockade_jail::Jail;
-use stockade_jail::procfs;
+use std::os::unix::net::UnixDatagram;
+use std::sync::OnceLock;
 use stockade_jail::unix_diag::{self, Attribute};
+use stockade_jail::{Jail, procfs};
 
 const MAX_REMEMBERED: usize = 1 << 18;
 
+/// Who listens on a TCP port.
+pub(crate) enum PortOwner {
+    Nobody,
+    Sandbox,
+    /// At least one of the listeners is not the sandbox's.
+    Host,
+}
+
 /// The inode numbers of the sockets that the sandbox has bound or listened on.
 #[derive(Default)]
-pub struct OwnSockets(HashSet<u64>);
+pub(crate) struct OwnSockets(HashSet<u64>);
 
 impl OwnSockets {
-    pub fn remember(&mut self, caller: &Caller, fd: i32) {
+    pub(crate) fn remember(&mut self, caller: &Caller, fd: i32) {
         let stat = rustix::fs::stat(caller.proc(format_args!("fd/{fd}")))
             .or_else(|_| rustix::fs::fstat(caller.get_fd(fd)?));
         // A file's inode number could be made to equal that of a socket of the host's.
@@ -27,51 +36,36 @@ impl OwnSockets {
         }
     }
 
-    /// Whether only the sandbox listens on TCP `port`, or nothing if nobody does.
-    pub fn owns_port(&self, port: u16) -> Option<bool> {
-        let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
-            .into_iter()
-            .filter_map(|table| File::open(table).ok());
-        let rows = tables.flat_map(|table| {
-            let rows = BufReader::new(table).lines().skip(1).map_while(Result::ok);
-            // Listeners are listed first.
-            rows.map(|row| row.split_whitespace().map(String::from).collect::<Vec<_>>())
-                .take_while(|row| row.len() > 9 && row[3] == "0A")
-        });
+    pub(crate) fn port_owner(&self, port: u16) -> PortOwner {
         let suffix = format!(":{port:04X}");
-        let listeners = rows.filter(|row| row[1].ends_with(&suffix));
-        listeners
-            .map(|row| row[9].parse().is_ok_and(|inode| self.0.contains(&inode)))
-            .reduce(|a, b| a && b)
+        let mut owner = PortOwner::Nobody;
+        for table in ["/proc/net/tcp", "/proc/net/tcp6"] {
+            let Ok(table) = File::open(table) else { continue };
+            for row in BufReader::new(table).lines().skip(1).map_while(Result::ok) {
+                let fields: Vec<&str> = row.split_whitespace().collect();
+                // Listeners, whose state is 0A, are listed first.
+                let [_, local, _, "0A", _, _, _, _, _, inode, ..] = fields[..] else { break };
+                if !local.ends_with(&suffix) {
+                    continue;
+                }
+                if !inode.parse().is_ok_and(|inode| self.0.contains(&inode)) {
+                    return PortOwner::Host;
+                }
+                owner = PortOwner::Sandbox;
+            }
+        }
+        owner
     }
 
     /// Whether the sandbox listens on the abstract `name`, which starts with its NUL.
-    pub fn owns_name(&self, jail: &Jail, name: &[u8]) -> bool {
-        self.listeners_with(jail, Attribute::Name, name).is_ok_and(|owned| owned)
+    pub(crate) fn owns_name(&self, jail: &Jail, name: &[u8]) -> bool {
+        self.listeners_with(jail, Attribute::Name, name).unwrap_or(false)
     }
 
     /// Whether the sandbox listens on the socket file `file`.
-    pub fn owns_file(&self, jail: &Jail, caller: &Caller, file: &OwnedFd) -> bool {
-        // The kernel names the file by its filesystem's device, which on btrfs is not what stat says.
-        let identity = || {
-            let stat = rustix::fs::statx(
-                file,
-                "",
-                AtFlags::EMPTY_PATH,
-                StatxFlags::INO | StatxFlags::MNT_ID,
-            )
-            .ok()?;
-            let mounts = procfs::read(caller.call.thread, "mountinfo").ok()??;
-            let row = mounts
-                .lines()
-                .find_map(|row| row.strip_prefix(&format!("{} ", stat.stx_mnt_id)))?;
-            let (major, minor) = row.split(' ').nth(1)?.split_once(':')?;
-            let device = major.parse::<u32>().ok()? << 20 | minor.parse::<u32>().ok()?;
-            Some([(stat.stx_ino as u32).to_ne_bytes(), device.to_ne_bytes()].concat())
-        };
-        identity().is_some_and(|identity| {
-            self.listeners_with(jail, Attribute::File, &identity).is_ok_and(|owned| owned)
-        })
+    pub(crate) fn owns_file(&self, jail: &Jail, caller: &Caller, file: &OwnedFd) -> bool {
+        let Some(identity) = diag_identity(caller, file) else { return false };
+        self.listeners_with(jail, Attribute::File, &identity).unwrap_or(false)
     }
 
     /// Whether some unix listener has this attribute, and all that have it are the sandbox's.
@@ -82,9 +76,23 @@ impl OwnSockets {
     }
 }
 
+/// The inode and device of `file` as `unix_diag` gives them. That device is the filesystem's, which
+/// on btrfs is not what stat says.
+fn diag_identity(caller: &Caller, file: &OwnedFd) -> Option<Vec<u8>> {
+    let wanted = StatxFlags::INO | StatxFlags::MNT_ID;
+    let stat = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, wanted).ok()?;
+    let mounts = procfs::read(caller.call.thread, "mountinfo").ok()??;
+    let mount_id = format!("{} ", stat.stx_mnt_id);
+    let row = mounts.lines().find_map(|row| row.strip_prefix(&mount_id))?;
+    let (major, minor) = row.split(' ').nth(1)?.split_once(':')?;
+    let device = major.parse::<u32>().ok()? << 20 | minor.parse::<u32>().ok()?;
+    Some([(stat.stx_ino as u32).to_ne_bytes(), device.to_ne_bytes()].concat())
+}
+
 fn socket_device() -> Option<u64> {
-    static DEVICE: std::sync::OnceLock<Option<u64>> = std::sync::OnceLock::new();
+    static DEVICE: OnceLock<Option<u64>> = OnceLock::new();
     *DEVICE.get_or_init(|| {
-        Some(rustix::fs::fstat(std::os::unix::net::UnixDatagram::unbound().ok()?).ok()?.st_dev)
+        let socket = UnixDatagram::unbound().ok()?;
+        Some(rustix::fs::fstat(socket).ok()?.st_dev)
     })
 }

@@ -10,7 +10,7 @@ const SYNC_WAKE_UP: u64 = 1;
 
 /// A call that is waiting for its answer.
 #[derive(Debug, Clone, Copy)]
-pub struct Call {
+pub(crate) struct Call {
     id: u64,
     /// The calling thread, in the supervisor's PID namespace.
     pub thread: i32,
@@ -19,7 +19,7 @@ pub struct Call {
 }
 
 #[derive(Debug)]
-pub enum Response {
+pub(crate) enum Response {
     /// Let the kernel make the call. Its arguments can have changed since they were read, so this
     /// is only ever said where the kernel's own walls decide.
     Continue,
@@ -32,7 +32,7 @@ pub enum Response {
 }
 
 #[derive(Debug)]
-pub struct Listener(OwnedFd);
+pub(crate) struct Listener(OwnedFd);
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -41,7 +41,7 @@ impl AsFd for Listener {
 }
 
 impl Listener {
-    pub fn new(fd: OwnedFd) -> Self {
+    pub(crate) fn new(fd: OwnedFd) -> Self {
         // Hands the processor straight over and back. Linux before 6.6 refuses, and is just slower.
         // SAFETY: this request takes its flags by value.
         unsafe { libc::ioctl(fd.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
@@ -57,7 +57,7 @@ impl Listener {
         })
     }
 
-    pub fn receive(&self) -> Result<Call> {
+    pub(crate) fn receive(&self) -> Result<Call> {
         // SAFETY: the kernel wants a zeroed seccomp_notif, and fills it in.
         unsafe {
             let mut call: libc::seccomp_notif = std::mem::zeroed();
@@ -72,13 +72,13 @@ impl Listener {
     }
 
     /// Succeeds while `call` still waits, and so while its thread's id still means that thread.
-    pub fn confirm(&self, call: &Call) -> Result<()> {
+    pub(crate) fn confirm(&self, call: &Call) -> Result<()> {
         // SAFETY: this request takes a pointer to the id.
         unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut { call.id }) }.map(drop)
     }
 
     /// Puts a copy of `fd` in the caller's table, in place of `number` or as the call's result.
-    pub fn add_fd(
+    pub(crate) fn add_fd(
         &self,
         call: &Call,
         fd: BorrowedFd,
@@ -102,7 +102,7 @@ impl Listener {
     }
 
     /// A caller that has died meanwhile needs no answer, so nothing is returned.
-    pub fn respond(&self, call: &Call, response: Response) {
+    pub(crate) fn respond(&self, call: &Call, response: Response) {
         let (result, flags) = match response {
             Response::Continue => (Ok(()), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Response::Return(result) => (result, 0),
@@ -121,7 +121,7 @@ impl Listener {
 }
 
 /// Copies `thread`'s memory at `address` into `buffer`, up to the first unmapped page.
-pub fn read_memory(thread: i32, address: u64, buffer: &mut [u8]) -> Result<usize> {
+pub(crate) fn read_memory(thread: i32, address: u64, buffer: &mut [u8]) -> Result<usize> {
     let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     let remote = libc::iovec { iov_base: address as *mut _, iov_len: buffer.len() };
     // SAFETY: only `buffer` is written. The other address is not in this process.
@@ -130,7 +130,7 @@ pub fn read_memory(thread: i32, address: u64, buffer: &mut [u8]) -> Result<usize
 }
 
 /// connect(2) to an address exactly as a process gave it.
-pub fn connect_raw(socket: BorrowedFd, address: &[u8]) -> Result<()> {
+pub(crate) fn connect_raw(socket: BorrowedFd, address: &[u8]) -> Result<()> {
     // SAFETY: the kernel copies `address.len()` bytes and checks them itself.
     check(unsafe {
         libc::connect(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32)
@@ -139,7 +139,7 @@ pub fn connect_raw(socket: BorrowedFd, address: &[u8]) -> Result<()> {
 }
 
 /// Ties `socket` to the loopback interface. Undoing that takes CAP_NET_RAW.
-pub fn tie_to_loopback(socket: BorrowedFd) -> Result<()> {
+pub(crate) fn tie_to_loopback(socket: BorrowedFd) -> Result<()> {
     // SAFETY: the value is three bytes, the length given.
     check(unsafe {
         libc::setsockopt(

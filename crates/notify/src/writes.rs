@@ -13,10 +13,10 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use stockade_policy::git::GitWrite;
-use stockade_policy::paths::{Kind, Resolver};
+use stockade_policy::paths::{Kind, Node, Resolver};
 use stockade_policy::plan::linux::ABI_TRUNCATE;
 use stockade_policy::profile::{Guarantee, Limit};
-use stockade_policy::{Access, WriteAccess};
+use stockade_policy::{Access, Rule, WriteAccess};
 
 /// Who can write a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,14 +36,14 @@ pub(super) struct Name {
 
 impl Name {
     /// The directory, opened without following a link that has appeared since, and the name in it.
-    pub fn split(&self) -> Result<(OwnedFd, &OsStr)> {
+    pub(crate) fn split(&self) -> Result<(OwnedFd, &OsStr)> {
         let (parent, name) = self.path.parent().zip(self.path.file_name()).ok_or(Errno::BUSY)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok((fs::openat2(CWD, parent, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?, name))
     }
 
     /// Never waits, whatever has been put in the file's place.
-    pub fn open(&self, flags: OFlags, mode: Mode) -> Result<File> {
+    pub(crate) fn open(&self, flags: OFlags, mode: Mode) -> Result<File> {
         let (dir, name) = self.split()?;
         let file = fs::openat(
             dir,
@@ -65,11 +65,11 @@ impl Name {
         matches!(self.writer, Writer::Git(GitWrite::Data { .. })) && self.is_file_or_absent()
     }
 
-    pub fn is_git_lock(&self) -> bool {
+    pub(crate) fn is_git_lock(&self) -> bool {
         self.writer == Writer::Git(GitWrite::Lock) && self.is_file_or_absent()
     }
 
-    pub fn is_git(&self) -> bool {
+    pub(crate) fn is_git(&self) -> bool {
         matches!(self.writer, Writer::Git(_))
     }
 
@@ -115,8 +115,8 @@ impl Notifier {
             return Some(Writer::Command);
         }
         // Where case is ignored, `.GIT` is `.git`: so compare files, not only names.
-        let is_alias = |(seen, node): (&Path, stockade_policy::paths::Node)| {
-            let is_it = |rule: &stockade_policy::Rule| {
+        let is_alias = |(seen, node): (&Path, Node)| {
+            let is_it = |rule: &Rule| {
                 rule.node.is_some_and(|it| (it.device, it.inode) == (node.device, node.inode))
             };
             files
@@ -129,9 +129,11 @@ impl Notifier {
                 |named: &Path| named != part && named.to_string_lossy().to_lowercase() == folded;
             files.below(root).flat_map(|(named, _)| named.ancestors()).any(same)
         };
-        let parts = || path.ancestors().take_while(|part| *part != root);
-        (!resolver.visited().any(is_alias) && !parts().any(is_misspelt))
-            .then_some(Writer::Supervisor)
+        let mut parts = path.ancestors().take_while(|part| *part != root);
+        if resolver.visited().any(is_alias) || parts.any(is_misspelt) {
+            return None;
+        }
+        Some(Writer::Supervisor)
     }
 
     fn locate(&self, caller: &Caller, place: Place) -> Option<Name> {
@@ -143,7 +145,8 @@ impl Notifier {
         let mut resolver = Resolver::default();
         let at = if place.follow { resolver.resolve(&path) } else { resolver.resolve_name(&path) }
             .ok()?;
-        let (mut path, mut kind) = (at.path, at.node.map(|node| node.kind));
+        let mut path = at.path;
+        let mut kind = at.node.map(|node| node.kind);
         if text.ends_with(b"/") && kind.is_some_and(|kind| kind != Kind::Directory) {
             return None;
         }
@@ -166,69 +169,66 @@ impl Notifier {
     }
 
     pub(super) fn write(&self, caller: &Caller, call: FileCall) -> Result<Response> {
-        let ours =
-            |place, directory| self.locate(caller, place).filter(|name| name.is_ours(directory));
-        let beside =
-            |place| self.locate(caller, place).filter(|name| name.writer == Writer::Supervisor);
-        let masked = |mode: u32| {
-            Ok(Mode::from_raw_mode(mode & 0o7777 & !caller.field("status", "Umask:", 8)?))
-        };
         let made = match call {
             FileCall::Open { at, flags, mode } if is_writing(flags) => {
-                let is_unnamed = flags.contains(OFlags::TMPFILE);
-                let name = if is_unnamed {
-                    beside(at)
-                } else {
-                    ours(at, false).filter(Name::is_file_or_absent)
-                };
-                let Some(name) = name else { return Ok(Response::Continue) };
-                let fd = self.open(&name, flags, masked(mode)?)?.into();
-                return Ok(Response::Descriptor {
-                    fd,
-                    close_on_exec: flags.contains(OFlags::CLOEXEC),
-                });
+                return self.open_for(caller, at, flags, mode);
             }
             FileCall::Truncate { at, length } => self.truncate(self.locate(caller, at), length),
-            FileCall::MakeDirectory { at, mode } => ours(at, true).map(|name| {
-                let (dir, name) = name.split()?;
-                fs::mkdirat(dir, name, masked(mode)?)
-            }),
-            FileCall::MakeNode { at, mode } if FileType::from_raw_mode(mode) == FileType::Fifo => {
-                beside(at).map(|name| {
+            FileCall::MakeDirectory { at, mode } => {
+                let name = self.locate(caller, at).filter(|name| name.is_ours(true));
+                name.map(|name| {
                     let (dir, name) = name.split()?;
-                    fs::mknodat(dir, name, FileType::Fifo, masked(mode)?, 0)
+                    fs::mkdirat(dir, name, masked(caller, mode)?)
                 })
             }
-            FileCall::MakeLink { at, target } => beside(at).map(|name| {
+            FileCall::MakeNode { at, mode } if FileType::from_raw_mode(mode) == FileType::Fifo => {
+                self.locate_beside(caller, at).map(|name| {
+                    let (dir, name) = name.split()?;
+                    fs::mknodat(dir, name, FileType::Fifo, masked(caller, mode)?, 0)
+                })
+            }
+            FileCall::MakeLink { at, target } => self.locate_beside(caller, at).map(|name| {
                 let (dir, name) = name.split()?;
                 fs::symlinkat(caller.string(target)?, dir, name)
             }),
-            FileCall::Remove { at, directory } => {
-                let name = self.locate(caller, at).filter(|name| name.is_ours_to_remove(directory));
-                name.filter(|name| self.may_move(name)).map(|name| {
-                    self.check_if_lock(&name)?;
-                    self.git_locks.forget(&name.path);
-                    let (dir, name) = name.split()?;
-                    fs::unlinkat(
-                        dir,
-                        name,
-                        if directory { AtFlags::REMOVEDIR } else { AtFlags::empty() },
-                    )
-                })
-            }
+            FileCall::Remove { at, directory } => self
+                .locate(caller, at)
+                .filter(|name| name.is_ours_to_remove(directory) && self.may_move(name))
+                .map(|name| self.remove(&name, directory)),
             FileCall::Rename { from, to, flags } => self
                 .locate_pair(caller, from, to)
                 .map(|(from, to)| self.rename(&from, &to, RenameFlags::from_bits_retain(flags))),
             FileCall::HardLink { from, to } => self
                 .locate_pair(caller, from, to)
                 .filter(|(from, to)| !to.is_git() || from.is_git_data())
-                .map(|(from, to)| {
-                    let ((from_dir, from), (to_dir, to)) = (from.split()?, to.split()?);
-                    fs::linkat(from_dir, from, to_dir, to, AtFlags::empty())
-                }),
+                .map(|(from, to)| hard_link(&from, &to)),
             _ => None,
         };
         Ok(made.map_or(Response::Continue, Response::Return))
+    }
+
+    /// The name at `place`, if it is one beside a protected path, which only we can write.
+    fn locate_beside(&self, caller: &Caller, place: Place) -> Option<Name> {
+        self.locate(caller, place).filter(|name| name.writer == Writer::Supervisor)
+    }
+
+    fn open_for(&self, caller: &Caller, at: Place, flags: OFlags, mode: u32) -> Result<Response> {
+        let name = if flags.contains(OFlags::TMPFILE) {
+            self.locate_beside(caller, at)
+        } else {
+            self.locate(caller, at).filter(|name| name.is_ours(false) && name.is_file_or_absent())
+        };
+        let Some(name) = name else { return Ok(Response::Continue) };
+        let fd = self.open(&name, flags, masked(caller, mode)?)?.into();
+        Ok(Response::Descriptor { fd, close_on_exec: flags.contains(OFlags::CLOEXEC) })
+    }
+
+    fn remove(&self, name: &Name, directory: bool) -> Result<()> {
+        self.check_if_lock(name)?;
+        self.git_locks.forget(&name.path);
+        let (dir, name) = name.split()?;
+        let flags = if directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        fs::unlinkat(dir, name, flags)
     }
 
     fn may_move(&self, name: &Name) -> bool {
@@ -238,11 +238,14 @@ impl Notifier {
 
     /// Both ends of a rename or link, if it is ours to make. Nothing crosses into or out of git's.
     fn locate_pair(&self, caller: &Caller, from: Place, to: Place) -> Option<(Name, Name)> {
-        let (from, to) = (self.locate(caller, from)?, self.locate(caller, to)?);
-        let is_ours = match from.is_git() || to.is_git() {
-            true if matches!(to.writer, Writer::Git(GitWrite::Checked(_))) => from.is_git_lock(),
-            true => (from.is_git_data() || from.is_git_lock()) && to.is_git_data(),
-            false => from.writer == Writer::Supervisor || to.writer == Writer::Supervisor,
+        let from = self.locate(caller, from)?;
+        let to = self.locate(caller, to)?;
+        let is_ours = if matches!(to.writer, Writer::Git(GitWrite::Checked(_))) {
+            from.is_git_lock()
+        } else if from.is_git() || to.is_git() {
+            (from.is_git_data() || from.is_git_lock()) && to.is_git_data()
+        } else {
+            from.writer == Writer::Supervisor || to.writer == Writer::Supervisor
         };
         (is_ours && self.may_move(&from) && self.may_move(&to)).then_some((from, to))
     }
@@ -253,7 +256,8 @@ impl Notifier {
         {
             return Err(Errno::INVAL);
         }
-        let ((from_dir, from_name), (to_dir, to_name)) = (from.split()?, to.split()?);
+        let (from_dir, from_name) = from.split()?;
+        let (to_dir, to_name) = to.split()?;
         self.check_if_lock(from)?;
         if let Writer::Git(GitWrite::Checked(kind)) = to.writer {
             self.check_and_copy(from, to, kind)?;
@@ -269,17 +273,27 @@ impl Notifier {
         let is_unguarded = !host.has_namespaces()
             && host.landlock < ABI_TRUNCATE
             && !self.policy.waives(Guarantee::Files);
-        match name
-            .filter(|name| name.is_ours(false) || is_unguarded && name.writer == Writer::Command)
-        {
-            Some(_) if self.policy.limit(Limit::FileSize).is_some_and(|most| length > most) => {
-                Some(Err(Errno::FBIG))
-            }
-            Some(name) => Some(
-                self.open(&name, OFlags::WRONLY, Mode::empty())
-                    .and_then(|file| fs::ftruncate(file, length)),
-            ),
-            None => is_unguarded.then_some(Err(Errno::ACCESS)),
+        let is_ours =
+            |name: &Name| name.is_ours(false) || is_unguarded && name.writer == Writer::Command;
+        let Some(name) = name.filter(is_ours) else {
+            return is_unguarded.then_some(Err(Errno::ACCESS));
+        };
+        if self.policy.limit(Limit::FileSize).is_some_and(|most| length > most) {
+            return Some(Err(Errno::FBIG));
         }
+        let file = self.open(&name, OFlags::WRONLY, Mode::empty());
+        Some(file.and_then(|file| fs::ftruncate(file, length)))
     }
+}
+
+/// `mode`, less the caller's umask.
+fn masked(caller: &Caller, mode: u32) -> Result<Mode> {
+    let umask = caller.field("status", "Umask:", 8)?;
+    Ok(Mode::from_raw_mode(mode & 0o7777 & !umask))
+}
+
+fn hard_link(from: &Name, to: &Name) -> Result<()> {
+    let (from_dir, from_name) = from.split()?;
+    let (to_dir, to_name) = to.split()?;
+    fs::linkat(from_dir, from_name, to_dir, to_name, AtFlags::empty())
 }

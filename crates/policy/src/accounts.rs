@@ -40,7 +40,7 @@ pub fn home_dir() -> PathBuf {
 }
 
 /// The homes of root, of the caller and of every person with a local account.
-pub fn local_homes() -> Vec<PathBuf> {
+pub(crate) fn local_homes() -> Vec<PathBuf> {
     let own = rustix::process::geteuid().as_raw();
     let mut accounts = local_accounts();
     accounts.retain(|(uid, _)| [0, own].contains(uid) || PEOPLE.contains(uid) || *uid > 65535);

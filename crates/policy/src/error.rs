@@ -64,6 +64,7 @@ pub enum ErrorKind {
 
 impl ErrorKind {
     /// A refusal of this kind.
+    #[doc(hidden)]
     pub fn because(self, message: impl Display) -> Error {
         Error { kind: self, message: message.to_string(), details: Box::default() }
     }
@@ -112,7 +113,7 @@ impl Error {
         self
     }
 
-    pub fn about(mut self, guarantee: &'static str) -> Self {
+    pub(crate) fn about(mut self, guarantee: &'static str) -> Self {
         self.details.guarantee = Some(guarantee);
         self
     }
@@ -149,6 +150,7 @@ impl Eq for Error {}
 
 /// Turns a lower-level failure into a refusal that says what was being done.
 pub trait Context<T> {
+    /// On failure, a refusal of `kind` that reads "`doing`: the failure".
     fn or_refuse(self, kind: ErrorKind, doing: impl Display) -> Result<T>;
 }
 

@@ -7,9 +7,18 @@ use stockade_jail::sys::lock;
 
 /// Of probes, and of other denials: a flood of the one cannot push out the other.
 const MAX_DENIALS: usize = 1000;
+/// Of notes, and of warnings.
+const MAX_NOTES: usize = 8;
 
 /// Told of each refused destination, once, as it happens.
 pub type Listener = Arc<dyn Fn(&Denial) + Send + Sync>;
+
+#[derive(PartialEq)]
+struct Note {
+    text: String,
+    /// It matters even if the command succeeds.
+    is_warning: bool,
+}
 
 #[derive(Default)]
 struct Entries {
@@ -19,8 +28,7 @@ struct Entries {
     /// How many are kept of other denials, and of probes.
     kept: [usize; 2],
     overflowed: bool,
-    /// Each with whether it matters even if the command succeeds.
-    notes: Vec<(String, bool)>,
+    notes: Vec<Note>,
 }
 
 #[derive(Default)]
@@ -59,17 +67,18 @@ impl Journal {
 
     /// Keeps a likely reason for the command to fail.
     pub fn note(&self, note: String) {
-        self.keep((note, false));
+        self.keep(Note { text: note, is_warning: false });
     }
 
     /// Keeps a failure that the command could not have seen.
     pub fn warn(&self, warning: String) {
-        self.keep((warning, true));
+        self.keep(Note { text: warning, is_warning: true });
     }
 
-    fn keep(&self, note: (String, bool)) {
+    fn keep(&self, note: Note) {
         let notes = &mut lock(&self.entries).notes;
-        if notes.iter().filter(|it| it.1 == note.1).count() < 8 && !notes.contains(&note) {
+        let alike = notes.iter().filter(|kept| kept.is_warning == note.is_warning).count();
+        if alike < MAX_NOTES && !notes.contains(&note) {
             notes.push(note);
         }
     }
@@ -80,10 +89,11 @@ impl Journal {
         let Entries { denials, overflowed, notes, .. } = std::mem::take(&mut *lock(&self.entries));
         let mut denials: Vec<_> = denials.into_values().collect();
         denials.sort_by_key(|(latest, denial)| (denial.probe, std::cmp::Reverse(*latest)));
-        let mut notes =
-            Vec::from_iter(notes.into_iter().filter(|it| failed || it.1).map(|it| it.0));
-        notes
-            .extend(overflowed.then(|| format!("only the first {MAX_DENIALS} denials are listed")));
+        let shown = notes.into_iter().filter(|note| failed || note.is_warning);
+        let mut notes = Vec::from_iter(shown.map(|note| note.text));
+        if overflowed {
+            notes.push(format!("only the first {MAX_DENIALS} denials are listed"));
+        }
         (denials.into_iter().map(|(_, denial)| denial).collect(), notes)
     }
 }

@@ -4,12 +4,16 @@
 #![forbid(unsafe_code)]
 
 pub mod accounts;
+#[warn(missing_docs)]
 pub mod text;
+#[warn(missing_docs)]
 mod verdict;
 
+#[warn(missing_docs)]
 pub mod error;
 pub mod journal;
 
+#[warn(missing_docs)]
 pub mod profile;
 
 mod policy;

@@ -32,6 +32,7 @@ impl Operation {
 
 /// A flag of the command line that allows something.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[doc(hidden)]
 pub enum Flag {
     Profile,
     Read,
@@ -69,6 +70,7 @@ impl Flag {
 
 /// One rule that would help to allow what was refused.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[doc(hidden)]
 pub struct Suggestion {
     pub flag: Flag,
     pub value: OsString,

@@ -4,7 +4,7 @@ use crate::message::{self, Body, MAX_HEADERS, has_item, malformed};
 use std::io;
 use stockade_policy::profile::Host;
 
-pub struct Request {
+pub(crate) struct Request {
     pub head: Vec<u8>,
     pub body: Body,
     pub wants: Wants,
@@ -12,7 +12,7 @@ pub struct Request {
 
 /// What a request says about its response.
 #[derive(Clone, Copy)]
-pub struct Wants {
+pub(crate) struct Wants {
     pub head_only: bool,
     pub keep_alive: bool,
     pub upgrade: bool,
@@ -22,7 +22,7 @@ pub struct Wants {
 
 impl Request {
     /// `authorization` is the header line for the proxy, or empty.
-    pub fn rewrite(
+    pub(crate) fn rewrite(
         received: &[u8],
         host: &Host,
         port: u16,

@@ -14,7 +14,7 @@ const MAX_HELD: usize = 256 << 10;
 
 /// What follows a response on the client's connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Next {
+pub(crate) enum Next {
     Request,
     Close,
     OtherProtocol,

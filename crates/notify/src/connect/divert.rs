@@ -25,7 +25,7 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_REMEMBERED: usize = 4096;
 
 #[derive(Default)]
-pub struct Diversion {
+pub(crate) struct Diversion {
     /// Where diverted connections arrive.
     entrance: Option<TcpListener>,
     succeeded: Succeeded,
@@ -62,9 +62,12 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        if let Some(socket) = self.socket.take().filter(|_| self.outcome.is_err()) {
+        if let Some(socket) = self.socket.take()
+            && self.outcome.is_err()
+        {
             // A failed `connect` leaves a socket that can be used again.
-            let _ = (net::connect_unspec(&socket), sockopt::socket_error(&socket));
+            let _ = net::connect_unspec(&socket);
+            let _ = sockopt::socket_error(&socket);
         }
         self.listener.respond(&self.call, Response::Return(self.outcome));
     }
@@ -83,8 +86,13 @@ impl Notifier {
         fcntl_setfl(&socket, flags | OFlags::NONBLOCK)?;
         let inside = self.entrance().and_then(|entrance| join(&socket, entrance));
         fcntl_setfl(&socket, flags)?;
-        let (inside, listener, call) = (inside?, self.listener.clone(), caller.call);
-        let held = Held { listener, call, socket: Some(socket), outcome: Err(Errno::NOBUFS) };
+        let inside = inside?;
+        let held = Held {
+            listener: self.listener.clone(),
+            call: caller.call,
+            socket: Some(socket),
+            outcome: Err(Errno::NOBUFS),
+        };
         let succeeded = self.sockets.diversion.succeeded.clone();
         if matches!(route, Route::Proxy) {
             held.answer(Ok(()));
@@ -96,7 +104,9 @@ impl Notifier {
             self.gateway.carry_and_tell(inside, route, move |it| succeeded.record(address, it));
         } else {
             let (tell, told) = mpsc::channel();
-            self.gateway.carry_and_tell(inside, route, move |outcome| _ = tell.send(outcome));
+            self.gateway.carry_and_tell(inside, route, move |outcome| {
+                let _ = tell.send(outcome);
+            });
             let _ = in_background(move || {
                 let outcome = told.recv_timeout(TIMEOUT).unwrap_or_else(|error| match error {
                     RecvTimeoutError::Timeout => Ok(()),
@@ -104,7 +114,9 @@ impl Notifier {
                 });
                 succeeded.record(address, outcome);
                 held.answer(outcome);
-                told.into_iter().for_each(|late| succeeded.record(address, late));
+                for late in told {
+                    succeeded.record(address, late);
+                }
             });
         }
         Ok(())

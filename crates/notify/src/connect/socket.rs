@@ -1,8 +1,7 @@
 //! Making the caller's sockets, and getting hold of the one that it is connecting.
 
 use super::{Caller, Notifier, errno};
-use crate::sys::Response;
-use crate::sys::tie_to_loopback;
+use crate::sys::{Response, tie_to_loopback};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use std::collections::VecDeque;
@@ -14,7 +13,7 @@ const MAX_UNUSED: usize = 256;
 /// Docker forbids `pidfd_getfd`, so there a copy is kept of each socket that we make, with
 /// its inode number. Only until its first use: after that, a copy would keep it from closing.
 #[derive(Default)]
-pub struct Unused(VecDeque<(u64, OwnedFd)>);
+pub(crate) struct Unused(VecDeque<(u64, OwnedFd)>);
 
 impl Unused {
     fn keep(&mut self, socket: &OwnedFd) -> Result<()> {
@@ -24,11 +23,14 @@ impl Unused {
     }
 
     /// The socket that is the call's first argument.
-    pub fn take(&mut self, caller: &Caller) -> Option<OwnedFd> {
-        self.0.front()?;
+    pub(crate) fn take(&mut self, caller: &Caller) -> Option<OwnedFd> {
+        if self.0.is_empty() {
+            return None;
+        }
         let fd = caller.call.arguments[0] as i32;
         let inode = rustix::fs::stat(caller.proc(format_args!("fd/{fd}"))).ok()?.st_ino;
-        self.0.remove(self.0.iter().position(|it| it.0 == inode)?).map(|it| it.1)
+        let index = self.0.iter().position(|(kept, _)| *kept == inode)?;
+        self.0.remove(index).map(|(_, socket)| socket)
     }
 }
 
@@ -75,7 +77,10 @@ impl Notifier {
     /// The socket that the caller is connecting. If it is not `held` and cannot be copied, a new
     /// one takes its place, without the options that had been set on it.
     pub(super) fn socket_of(&self, caller: &Caller, held: Option<OwnedFd>) -> Result<OwnedFd> {
-        let fd = Some(caller.call.arguments[0] as i32).filter(|&fd| fd >= 0).ok_or(Errno::BADF)?;
+        let fd = caller.call.arguments[0] as i32;
+        if fd < 0 {
+            return Err(Errno::BADF);
+        }
         let copied = held.map_or_else(|| caller.get_fd(fd), Ok);
         if !is_forbidden(&copied) {
             return copied;

@@ -3,6 +3,7 @@
 #[cfg(target_os = "linux")]
 pub mod linux;
 pub mod seatbelt;
+#[warn(missing_docs)]
 mod setup;
 
 pub use setup::{Enforcer, Overlay, PROXY_PORT, Setup, cannot_keep, rlimits};

@@ -32,9 +32,11 @@ pub struct Setup {
     pub pinned_script: Option<OsString>,
     /// The device and inode of each standard stream that is a host file which the run may not change.
     pub guarded_streams: Vec<(u64, u64)>,
+    /// The command is given a terminal.
     pub has_terminal: bool,
 }
 
+/// The copy-on-write layer over one writable grant.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Overlay {
     /// Holds `upper` and `work`. Absent for a layer that is thrown away.

@@ -2,12 +2,14 @@
 
 use super::Policy;
 use super::files::{Access, Rule};
+use super::git::GitDir;
 use crate::error::{Error, ErrorKind, Result};
 use crate::profile::{GitAccess, Guarantee, Origin};
 use crate::text::quoted;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fmt::Display;
+use std::path::Path;
 
 fn exceeds(asked: impl Display, bound: impl Display) -> Error {
     ErrorKind::Ceiling.because(format!("{asked} is wider than the ceiling allows ({bound})"))
@@ -28,6 +30,7 @@ impl Policy {
         }
         self.discards_writes |= ceiling.discards_writes;
         self.hold_files(ceiling)?;
+        self.hold_git(ceiling)?;
         self.hold_programs(ceiling)?;
         self.hold_environment(ceiling)?;
         self.hold_network(ceiling)?;
@@ -42,7 +45,7 @@ impl Policy {
     }
 
     fn hold_files(&mut self, ceiling: &Policy) -> Result<()> {
-        let bound = |path: &std::path::Path| ceiling.files.governing(path).map(|(_, rule)| rule);
+        let bound = |path: &Path| ceiling.files.governing(path).map(|(_, rule)| rule);
         let name = |rule: Option<&Rule>| match rule.filter(|rule| rule.access != Access::Empty) {
             Some(rule) => rule.origin.to_string(),
             None => "it does not grant that path".to_owned(),
@@ -58,14 +61,16 @@ impl Policy {
                 (Access::Scratch, Some(Access::Read | Access::Protect)) => false,
                 (access, limit) => limit.unwrap_or(Access::Empty).includes(access),
             };
-            if !fits && !rule.origin.is_built_in() {
-                return Err(exceeds(&rule.origin, name(limit)));
-            } else if !fits {
-                let lowered = limit.filter(|limit| limit.access.is_readable());
-                rule.access = if lowered.is_some() { Access::Read } else { Access::Deny };
-                rule.origin =
-                    limit.map_or(Origin::implied("the ceiling"), |limit| limit.origin.clone());
+            if fits {
+                continue;
             }
+            if !rule.origin.is_built_in() {
+                return Err(exceeds(&rule.origin, name(limit)));
+            }
+            let is_readable = limit.is_some_and(|limit| limit.access.is_readable());
+            rule.access = if is_readable { Access::Read } else { Access::Deny };
+            rule.origin =
+                limit.map_or(Origin::implied("the ceiling"), |limit| limit.origin.clone());
         }
         // The ceiling's narrower rules inside what was granted.
         for (path, limit) in ceiling.files.rules.iter() {
@@ -79,25 +84,25 @@ impl Policy {
         let absent = ceiling.files.absent.iter().filter(|(_, rule)| !rule.origin.is_built_in());
         self.files.absent.extend(absent.cloned());
         self.files.fixed_links.extend(ceiling.files.fixed_links.iter().cloned());
-        if self.git.access == GitAccess::Commit {
-            let may_commit =
-                |dir| ceiling.git.access == GitAccess::Commit && ceiling.git.dirs.contains(dir);
-            let is_open = |dir: &super::git::GitDir| {
-                ceiling.files.is_writable(&dir.path)
-                    && ceiling.files.below(&dir.path).next().is_none()
-            };
-            if !self.git.dirs.iter().all(|dir| may_commit(dir) || is_open(dir)) {
-                return Err(exceeds(
-                    "git.access \"commit\"",
-                    "it keeps the git directory read-only",
-                ));
-            }
-            for dir in &self.git.dirs {
-                let narrower =
-                    ceiling.files.below(&dir.path).filter(|it| it.1.access > Access::Write);
-                for (path, limit) in narrower {
-                    self.files.add(path.clone(), limit.clone());
-                }
+        Ok(())
+    }
+
+    fn hold_git(&mut self, ceiling: &Policy) -> Result<()> {
+        if self.git.access != GitAccess::Commit {
+            return Ok(());
+        }
+        let may_commit =
+            |dir| ceiling.git.access == GitAccess::Commit && ceiling.git.dirs.contains(dir);
+        let is_open = |dir: &GitDir| {
+            ceiling.files.is_writable(&dir.path) && ceiling.files.below(&dir.path).next().is_none()
+        };
+        if !self.git.dirs.iter().all(|dir| may_commit(dir) || is_open(dir)) {
+            return Err(exceeds("git.access \"commit\"", "it keeps the git directory read-only"));
+        }
+        for dir in &self.git.dirs {
+            let narrower = ceiling.files.below(&dir.path).filter(|it| it.1.access > Access::Write);
+            for (path, limit) in narrower {
+                self.files.add(path.clone(), limit.clone());
             }
         }
         Ok(())
@@ -166,11 +171,12 @@ impl Policy {
         if ceiling.waives(Guarantee::Network) {
             return Ok(());
         }
-        let (mine, theirs) = (&mut self.network, &ceiling.network);
+        let mine = &mut self.network;
+        let theirs = &ceiling.network;
         let hosts = || theirs.allow.iter().map(|(rule, _)| rule);
         all_within(&mine.allow, "network.allow", |rule| rule.is_within(hosts()))?;
         all_within(&mine.private, "network.private", |range| {
-            theirs.private.iter().any(|it| it.0.0.contains(&range.0))
+            theirs.private.iter().any(|(wider, _)| wider.0.contains(&range.0))
         })?;
         all_within(&mine.host_ports, "network.host_ports", |port| theirs.is_host_port(port.get()))?;
         all_within(&mine.publish, "network.publish", |port| {
@@ -183,9 +189,13 @@ impl Policy {
     pub(super) fn hold_limits(&mut self, ceiling: &Policy) -> Result<()> {
         for (&limit, theirs) in &ceiling.limits {
             match self.limits.get(&limit) {
-                Some(mine) if mine.0 <= theirs.0 => {}
-                Some(mine) if !mine.1.is_built_in() => return Err(exceeds(&mine.1, &theirs.1)),
-                _ => _ = self.limits.insert(limit, theirs.clone()),
+                Some((value, _)) if *value <= theirs.0 => {}
+                Some((_, origin)) if !origin.is_built_in() => {
+                    return Err(exceeds(origin, &theirs.1));
+                }
+                _ => {
+                    self.limits.insert(limit, theirs.clone());
+                }
             }
         }
         Ok(())

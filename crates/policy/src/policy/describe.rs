@@ -14,10 +14,13 @@ const INTERPRETERS: [&str; 22] = [
 
 /// One rule of a resolved policy.
 #[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
 pub struct Line {
     /// The kind of rule: `read`, `host`, `limit` and so on.
     pub kind: &'static str,
+    /// What the rule is about: a path, a host, a name, or a limit and its amount.
     pub value: String,
+    /// Where the rule was written.
     pub origin: Origin,
 }
 
@@ -33,10 +36,9 @@ impl Policy {
             add(rule.access.name(), text(path), &rule.origin);
         }
         if self.git.access == GitAccess::Commit {
-            self.git
-                .dirs
-                .iter()
-                .for_each(|dir| add("commit", text(&dir.path), &Origin::implied("git.access")));
+            for dir in &self.git.dirs {
+                add("commit", text(&dir.path), &Origin::implied("git.access"));
+            }
         }
         if self.discards_writes {
             add("writes", "discarded".into(), &Origin::implied("filesystem.discard_writes"));
@@ -53,23 +55,30 @@ impl Policy {
         for (name, it) in &self.env.variables {
             add("env", name.to_string_lossy().into_owned(), &it.origin);
         }
-        let network = &self.network;
-        network.allow.iter().for_each(|(it, origin)| add("host", it.to_string(), origin));
-        network.private.iter().for_each(|(it, origin)| add("private", it.to_string(), origin));
-        network.host_ports.iter().for_each(|(it, origin)| add("host_port", it.to_string(), origin));
-        network.publish.iter().for_each(|(it, origin)| add("publish", it.to_string(), origin));
+        for (rule, origin) in &self.network.allow {
+            add("host", rule.to_string(), origin);
+        }
+        for (range, origin) in &self.network.private {
+            add("private", range.to_string(), origin);
+        }
+        for (port, origin) in &self.network.host_ports {
+            add("host_port", port.to_string(), origin);
+        }
+        for (port, origin) in &self.network.publish {
+            add("publish", port.to_string(), origin);
+        }
         for (limit, (value, origin)) in &self.limits {
             add("limit", format!("{limit} {}", limit.spell(*value)), origin);
         }
-        self.syscalls
-            .allow
-            .iter()
-            .for_each(|(name, origin)| add("syscall", format!("allow {name}"), origin));
-        self.syscalls
-            .deny
-            .iter()
-            .for_each(|(name, origin)| add("syscall", format!("deny {name}"), origin));
-        self.waived.iter().for_each(|(it, origin)| add("without", it.to_string(), origin));
+        for (name, origin) in &self.syscalls.allow {
+            add("syscall", format!("allow {name}"), origin);
+        }
+        for (name, origin) in &self.syscalls.deny {
+            add("syscall", format!("deny {name}"), origin);
+        }
+        for (guarantee, origin) in &self.waived {
+            add("without", guarantee.to_string(), origin);
+        }
         lines
     }
 
@@ -106,17 +115,23 @@ impl Policy {
         })
     }
 
+    /// The first rule that lets data leave the sandbox.
+    fn way_out(&self) -> Option<&Origin> {
+        let waiver = |guarantee| self.waived.get(&guarantee);
+        let host = self.network.allow.first().map(|(_, origin)| origin);
+        let port = self.network.host_ports.first().or(self.network.publish.first());
+        let socket = self.files.rules.values().find(|rule| rule.access == Access::Socket);
+        waiver(Guarantee::Network)
+            .or(waiver(Guarantee::Sockets))
+            .or(host)
+            .or(port.map(|(_, origin)| origin))
+            .or(socket.map(|rule| &rule.origin))
+    }
+
     /// Private data, untrusted code and a way out: together they are a leak.
     fn dangerous_mix(&self) -> Option<String> {
-        let (network, files) = (&self.network, &self.files);
-        let way_out = (self.waived.get(&Guarantee::Network).into_iter())
-            .chain(self.waived.get(&Guarantee::Sockets))
-            .chain(network.allow.iter().map(|it| &it.1))
-            .chain(network.host_ports.iter().chain(&network.publish).map(|it| &it.1))
-            .chain(
-                files.rules.values().filter(|it| it.access == Access::Socket).map(|it| &it.origin),
-            )
-            .next()?;
+        let way_out = self.way_out()?;
+        let files = &self.files;
         let granted =
             files.rules.values().filter(|it| it.access.is_readable()).map(|it| &it.origin);
         let passed = self.env.variables.values().filter(|it| it.is_passed).map(|it| &it.origin);

@@ -22,7 +22,7 @@ pub fn of_reader(mut file: impl Read) -> io::Result<Digest> {
 }
 
 /// The digest of the file at `path`, and which file in which state that was.
-pub fn of_file(path: &Path, cache: Cache) -> io::Result<(Digest, Node)> {
+pub(crate) fn of_file(path: &Path, cache: Cache) -> io::Result<(Digest, Node)> {
     let file = File::open(path)?;
     let hash = || Ok(of_reader(&file)?.to_string().into());
     let (text, node) = cache.get_or_compute("digest", path, &file, hash)?;

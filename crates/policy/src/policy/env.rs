@@ -27,8 +27,13 @@ pub struct Environment {
 impl Environment {
     pub(super) fn resolve(layers: &[Arc<Layer>], caller: &Caller) -> Result<Self> {
         let mut env = Self::default();
-        env.set("HOME", caller.env.get(OsStr::new("HOME")).unwrap_or(&caller.home.clone().into()));
-        layers.iter().try_for_each(|layer| env.add_layer(layer, caller))?;
+        let home = caller.env.get(OsStr::new("HOME")).cloned();
+        let value = home.unwrap_or_else(|| caller.home.clone().into());
+        let origin = Origin::implied("default");
+        env.variables.insert("HOME".into(), Variable { value, origin, is_passed: false });
+        for layer in layers {
+            env.add_layer(layer, caller)?;
+        }
         Ok(env)
     }
 
@@ -68,12 +73,6 @@ impl Environment {
                 .insert(name.into(), Variable { value: value.into(), origin, is_passed: false });
         }
         Ok(())
-    }
-
-    fn set(&mut self, name: &str, value: impl Into<OsString>) {
-        let variable =
-            Variable { value: value.into(), origin: Origin::implied("default"), is_passed: false };
-        self.variables.insert(name.into(), variable);
     }
 
     pub fn get(&self, name: &str) -> Option<&OsStr> {

@@ -22,7 +22,7 @@ use std::sync::Arc;
 pub struct Allowed {
     pub origin: Origin,
     /// The dynamic loader may load allowed programs, but not be run as one.
-    pub is_loader: bool,
+    pub(crate) is_loader: bool,
 }
 
 /// A file whose digest has been checked.
@@ -44,7 +44,7 @@ pub struct Exec {
 }
 
 /// What the kernel starts in order to run a file.
-pub enum Interpreter {
+pub(crate) enum Interpreter {
     Loader(PathBuf),
     /// The program of a `#!` line, and its argument.
     Script(PathBuf, String),
@@ -110,9 +110,11 @@ impl Exec {
                     let mut words = argument.split_whitespace();
                     let through_env =
                         words.find(|word| !word.starts_with('-') && !word.contains('='));
-                    if let Some(name) = through_env.filter(|_| program.ends_with("env")) {
-                        pending
-                            .extend(find(name.as_ref(), cwd, env).ok().map(|path| (path, false)));
+                    if let Some(name) = through_env
+                        && program.ends_with("env")
+                        && let Ok(path) = find(name.as_ref(), cwd, env)
+                    {
+                        pending.push((path, false));
                     }
                     pending.push((cwd.join(program), false));
                 }
@@ -156,28 +158,29 @@ pub fn find(name: &OsStr, cwd: &Path, env: &Environment) -> Result<PathBuf> {
     let files = std::env::split_paths(search).map(|dir| cwd.join(dir).join(name));
     let mut files = files.filter(|path| path.is_file()).peekable();
     let first = files.peek().cloned();
-    files
-        .find(|path| rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok())
-        .or(first)
-        .ok_or_else(|| {
-            let fix = match name.as_bytes().contains(&b' ') {
-                true => "; there is no shell, so give each argument as a word of its own",
-                false if cwd.join(name).is_file() => "; for the file here, put ./ before it",
-                false => "",
-            };
-            ErrorKind::NotFound.because(format!("{}: not found in PATH{fix}", quoted(name)))
-        })
+    let executable =
+        files.find(|path| rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok());
+    if let Some(path) = executable.or(first) {
+        return Ok(path);
+    }
+    let fix = if name.as_bytes().contains(&b' ') {
+        "; there is no shell, so give each argument as a word of its own"
+    } else if cwd.join(name).is_file() {
+        "; for the file here, put ./ before it"
+    } else {
+        ""
+    };
+    Err(ErrorKind::NotFound.because(format!("{}: not found in PATH{fix}", quoted(name))))
 }
 
 /// The interpreter that the file at `path` names, if it names one.
-pub fn interpreter(path: &Path) -> Option<Interpreter> {
+pub(crate) fn interpreter(path: &Path) -> Option<Interpreter> {
     let file = File::open(path).ok()?;
     let read = |offset: u64| {
         let mut bytes = vec![0; 256];
         let length = file.read_at(&mut bytes, offset).ok()?;
-        bytes.truncate(
-            bytes[..length].iter().position(|byte| b"\0\n".contains(byte)).unwrap_or(length),
-        );
+        let end = bytes[..length].iter().position(|byte| b"\0\n".contains(byte));
+        bytes.truncate(end.unwrap_or(length));
         Some(bytes)
     };
     if let Some(line) = read(0)?.strip_prefix(b"#!") {

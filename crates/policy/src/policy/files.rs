@@ -78,7 +78,7 @@ pub struct Files {
     /// stockade's own files that have rules, but must be made before a run.
     pub unmade: Vec<PathBuf>,
     /// The user's restrictions whose patterns matched nothing.
-    pub unmatched: Vec<Origin>,
+    pub(crate) unmatched: Vec<Origin>,
 }
 
 impl Files {
@@ -134,25 +134,25 @@ impl Files {
             in_writable.filter(|it| matches!(it.1.access, Access::Protect | Access::Read));
         let restricted =
             read_only.chain(self.rules.iter().filter(|it| it.1.access == Access::Deny));
-        let mut covered = restricted.filter(|(path, rule)| {
-            let around = path.parent().and_then(|dir| self.access(dir));
-            around.is_some_and(|it| {
-                it == Access::Write || it.shows_host() && rule.access == Access::Deny
-            })
-        });
-        let is_other = |then: Node, now: Node| {
-            (then.device, then.inode, then.birth) != (now.device, now.inode, now.birth)
-        };
-        let is_replaced = |path: &Path, rule: &Rule| {
-            rule.node
-                .zip(path.symlink_metadata().ok())
-                .is_some_and(|(then, now)| is_other(then, (&now).into()))
-        };
-        covered.find(|(path, rule)| is_replaced(path, rule)).map(|(path, _)| path)
+        for (path, rule) in restricted {
+            let Some(around) = path.parent().and_then(|dir| self.access(dir)) else { continue };
+            let is_narrower =
+                around == Access::Write || around.shows_host() && rule.access == Access::Deny;
+            if is_narrower
+                && let Some(then) = rule.node
+                && let Ok(meta) = path.symlink_metadata()
+            {
+                let now = Node::from(&meta);
+                if (then.device, then.inode, then.birth) != (now.device, now.inode, now.birth) {
+                    return Some(path);
+                }
+            }
+        }
+        None
     }
 
     /// Whether `path` is in a credential store.
-    pub fn is_credential(&self, path: &Path) -> bool {
+    pub(crate) fn is_credential(&self, path: &Path) -> bool {
         let absent = self.absent.iter().filter(|(store, _)| path.starts_with(store));
         let mut rules =
             self.governing(path).map(|it| it.1).into_iter().chain(absent.map(|it| &it.1));

@@ -46,12 +46,12 @@ impl Globber {
                     "it matches more than {MAX_MATCHES} paths; name the directories that hold them"
                 )));
             }
-            [] if self
-                .recorder
-                .reading(&at)
-                .symlink_metadata()
-                .is_err_and(|error| is_missing(&error)) => {}
-            [] => found.push(at),
+            [] => {
+                let meta = self.recorder.reading(&at).symlink_metadata();
+                if !meta.is_err_and(|error| is_missing(&error)) {
+                    found.push(at);
+                }
+            }
             [part, rest @ ..] if *part == "**" => {
                 self.descend(at.clone(), rest, found)?;
                 if !rest.is_empty() {
@@ -104,7 +104,7 @@ fn is_sealed(dir: &Path) -> bool {
 
 /// Whether the directory that blocks the way to `path` is the caller's. A run could close such a
 /// directory to hide a file from the next launch, and open it again afterwards.
-pub fn could_be_opened_up(path: &Path) -> bool {
+pub(crate) fn could_be_opened_up(path: &Path) -> bool {
     let nearest = path.ancestors().find_map(|path| path.metadata().ok());
     nearest.is_some_and(|meta| meta.uid() == rustix::process::geteuid().as_raw())
 }

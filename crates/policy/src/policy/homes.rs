@@ -31,11 +31,11 @@ const SIGNS_OF_LOGIN: [&str; 5] = [".bashrc", ".bash_profile", ".profile", ".zsh
 
 /// The real paths of the homes that this host's accounts have.
 #[derive(Debug, PartialEq)]
-pub struct Homes(Vec<PathBuf>);
+pub(crate) struct Homes(Vec<PathBuf>);
 
 impl Homes {
     /// `own` is the real path of `$HOME`.
-    pub fn of_host(own: &Path) -> Self {
+    pub(crate) fn of_host(own: &Path) -> Self {
         let mut resolver = Resolver::default();
         let mut homes = vec![own.to_owned()];
         for home in crate::accounts::local_homes() {
@@ -49,18 +49,18 @@ impl Homes {
         Self(homes)
     }
 
-    pub fn add(&mut self, home: &Path) {
+    pub(crate) fn add(&mut self, home: &Path) {
         self.0.push(home.into());
     }
 
     /// Whether the real path `dir` is an account's home, or above one.
-    pub fn holds_one(&self, dir: &Path) -> bool {
+    pub(crate) fn holds_one(&self, dir: &Path) -> bool {
         let is_by_convention = parents(dir).take(2).any(is_parent_of_homes);
         is_by_convention || self.0.iter().any(|home| is_within(home, dir))
     }
 
     /// The homes whose credential stores a grant of the real path `grant` could show.
-    pub fn around(&self, grant: &Path, resolver: &mut Resolver) -> Vec<PathBuf> {
+    pub(crate) fn around(&self, grant: &Path, resolver: &mut Resolver) -> Vec<PathBuf> {
         let mut found = Vec::from_iter(self.0.iter().filter(|it| is_within(it, grant)).cloned());
         for parent in PARENTS_OF_HOMES.map(Path::new) {
             if is_within(parent, grant) {
@@ -88,7 +88,7 @@ fn is_parent_of_homes(dir: &Path) -> bool {
 }
 
 /// Whether someone logs in to `dir`. A checkout of dotfiles has the same names, and is a project.
-pub fn looks_lived_in(dir: &Path, resolver: &mut Resolver) -> bool {
+pub(crate) fn looks_lived_in(dir: &Path, resolver: &mut Resolver) -> bool {
     has_any(dir, &SIGNS_OF_CREDENTIALS, resolver)
         && has_any(dir, &SIGNS_OF_LOGIN, resolver)
         && !has_any(dir, &[".git"], resolver)

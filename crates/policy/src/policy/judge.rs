@@ -12,7 +12,8 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 /// Files that every sandbox has of its own.
-pub const GENERATED_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
+pub(crate) const GENERATED_FILES: [&str; 3] =
+    ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
 
 /// Files that libraries and shells read unasked, and do without.
 const OPTIONAL_FILES: [&str; 23] = [
@@ -53,7 +54,7 @@ pub fn is_often_probed(operation: Operation, path: &str) -> bool {
 
 /// What `/proc` says of the machine rather than of its processes. Without mounts, it is all of
 /// `/proc` that can be read.
-pub const MACHINE_FACTS: [&str; 6] = [
+pub(crate) const MACHINE_FACTS: [&str; 6] = [
     "/proc/cpuinfo",
     "/proc/meminfo",
     "/proc/stat",

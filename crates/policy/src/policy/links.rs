@@ -6,6 +6,7 @@ use super::path_map::PathMap;
 use super::paths::{Kind, Recorder, Resolved, Resolver, is_within, parents};
 use crate::error::{Context, ErrorKind, Result};
 use crate::text::quoted;
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ const SYSTEM_DIRECTORIES: [&str; 6] = ["/var", "/run", "/mnt", "/media", "/opt",
 
 /// How far afield a planted link is looked for. No record says where earlier runs worked.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Suspicion {
+pub(crate) enum Suspicion {
     /// In this run's workspace and writable grants. For built-in rules, since toolchains are
     /// often checkouts full of links.
     ThisRun,
@@ -29,36 +30,40 @@ pub enum Suspicion {
 }
 
 /// The trees that runs are known to write.
-pub struct WritableTrees<'a> {
+pub(crate) struct WritableTrees<'a> {
     caller: &'a Caller,
     trees: PathMap<()>,
     recorder: Recorder,
 }
 
 impl<'a> WritableTrees<'a> {
-    pub fn new(caller: &'a Caller, recorder: &Recorder) -> Self {
+    pub(crate) fn new(caller: &'a Caller, recorder: &Recorder) -> Self {
         let mut known = Self { caller, trees: PathMap::default(), recorder: recorder.clone() };
         known.add_workspace(&caller.cwd);
         known
     }
 
     /// Adds `dir`, unless no run would have been given it by default.
-    pub fn add_workspace(&mut self, dir: &Path) {
+    pub(crate) fn add_workspace(&mut self, dir: &Path) {
         if dir.is_absolute() && self.caller.can_be_workspace(dir) {
             self.add(dir);
         }
     }
 
-    pub fn add(&mut self, dir: &Path) {
+    pub(crate) fn add(&mut self, dir: &Path) {
         self.trees.insert(dir.to_owned(), ());
     }
 
-    pub fn contains(&self, path: &Path) -> bool {
+    pub(crate) fn contains(&self, path: &Path) -> bool {
         self.trees.nearest(path).is_some()
     }
 
     /// The first link on the way to `at` that a run could have made.
-    pub fn planted_link<'b>(&self, at: &'b Resolved, suspicion: Suspicion) -> Option<&'b Path> {
+    pub(crate) fn planted_link<'b>(
+        &self,
+        at: &'b Resolved,
+        suspicion: Suspicion,
+    ) -> Option<&'b Path> {
         let mut links = at.links.iter().map(|(link, _)| link.as_path());
         links.find(|link| self.contains(link) || self.is_suspect(link, suspicion))
     }
@@ -80,12 +85,16 @@ impl<'a> WritableTrees<'a> {
 
     /// Whether the caller's own environment leads through `link`.
     fn is_vouched_for(&self, link: &Path) -> bool {
-        ["PWD", "HOME", "TMPDIR"].iter().any(|name| {
-            let dir = self.caller.env.get(std::ffi::OsStr::new(name)).map(Path::new);
-            let found =
-                dir.filter(|dir| dir.is_absolute()).map(|it| self.recorder.resolver().resolve(it));
-            found.is_some_and(|it| it.is_ok_and(|at| at.links.iter().any(|it| it.0 == link)))
-        })
+        for name in ["PWD", "HOME", "TMPDIR"] {
+            if let Some(dir) = self.caller.env.get(OsStr::new(name)).map(Path::new)
+                && dir.is_absolute()
+                && let Ok(at) = self.recorder.resolver().resolve(dir)
+                && at.links.iter().any(|(place, _)| place == link)
+            {
+                return true;
+            }
+        }
+        false
     }
 }
 
@@ -99,7 +108,7 @@ fn is_checkout(dir: &Path, recorder: &Recorder) -> bool {
 }
 
 /// Why `at`, which is reached through `link`, is refused, and what to do about it.
-pub fn explain(link: &Path, at: &Resolved) -> String {
+pub(crate) fn explain(link: &Path, at: &Resolved) -> String {
     format!(
         "is reached through a link that a run could have made ({}); if you mean {}, give that path",
         quoted(link),

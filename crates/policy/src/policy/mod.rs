@@ -6,6 +6,7 @@ pub mod cache;
 mod caller;
 mod ceiling;
 mod dependencies;
+#[warn(missing_docs)]
 mod describe;
 pub mod digest;
 mod env;
@@ -29,7 +30,10 @@ pub use dependencies::{Dependencies, Uncacheable};
 pub use describe::Line;
 pub use env::Environment;
 pub use files::{Access, Files, Rule};
-pub use judge::{GENERATED_FILES, MACHINE_FACTS, is_often_probed};
+pub(crate) use judge::GENERATED_FILES;
+#[cfg(target_os = "linux")]
+pub(crate) use judge::MACHINE_FACTS;
+pub use judge::is_often_probed;
 pub use network::Network;
 pub use path_map::PathMap;
 pub use program::Program;
@@ -43,6 +47,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 /// The origin of the rules that keep a run from changing profiles, records and stockade itself.
 pub const OWN_FILES: &str = "stockade's own files";
@@ -76,7 +81,7 @@ pub struct Policy {
     pub caller: Arc<Caller>,
     pub cwd: PathBuf,
     /// The supervisor's.
-    pub own_program: Option<PathBuf>,
+    pub(crate) own_program: Option<PathBuf>,
     pub files: Files,
     pub git: git::Git,
     pub exec: exec::Exec,
@@ -225,12 +230,8 @@ impl Policy {
         }
         if self.waives(Guarantee::Network) {
             for file in GENERATED_FILES {
-                grants.add(
-                    Path::new(file),
-                    Access::Read,
-                    Origin::implied("the host's network"),
-                    true,
-                )?;
+                let origin = Origin::implied("the host's network");
+                grants.add(Path::new(file), Access::Read, origin, true)?;
             }
         }
         if self.waives(Guarantee::Protect) {
@@ -306,7 +307,10 @@ impl Policy {
     /// there git can be given the directory, less its config, hooks and reftable.
     pub fn stage(&mut self) {
         self.is_staged = true;
-        for dir in self.git.dirs.iter().rev().filter(|_| self.git.access == GitAccess::Commit) {
+        if self.git.access != GitAccess::Commit {
+            return;
+        }
+        for dir in self.git.dirs.iter().rev() {
             let Some(rule) = self.files.governing(&dir.path).map(|(_, rule)| rule.clone()) else {
                 continue;
             };
@@ -333,8 +337,8 @@ impl Policy {
         self.waived.contains_key(&guarantee)
     }
 
-    pub fn timeout(&self) -> Option<std::time::Duration> {
-        self.limit(Limit::Timeout).map(std::time::Duration::from_millis)
+    pub fn timeout(&self) -> Option<Duration> {
+        self.limit(Limit::Timeout).map(Duration::from_millis)
     }
 
     /// The value of `limit` in milliseconds, bytes or units, if it is set.

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 pub struct PathMap<T>(Vec<(PathBuf, T)>);
 
 fn order(a: &Path, b: &Path) -> Ordering {
-    let (a, b) = (a.as_os_str().as_encoded_bytes(), b.as_os_str().as_encoded_bytes());
+    let a = a.as_os_str().as_encoded_bytes();
+    let b = b.as_os_str().as_encoded_bytes();
     let rank = |byte: u8| if byte == b'/' { 0 } else { byte };
     let differing = a.iter().zip(b).find(|(a, b)| a != b);
     differing.map_or(a.len().cmp(&b.len()), |(&a, &b)| rank(a).cmp(&rank(b)))
@@ -68,7 +69,9 @@ impl<T> Default for PathMap<T> {
 impl<T> FromIterator<(PathBuf, T)> for PathMap<T> {
     fn from_iter<I: IntoIterator<Item = (PathBuf, T)>>(entries: I) -> Self {
         let mut map = Self::default();
-        entries.into_iter().for_each(|(path, value)| map.insert(path, value));
+        for (path, value) in entries {
+            map.insert(path, value);
+        }
         map
     }
 }

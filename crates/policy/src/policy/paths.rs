@@ -61,7 +61,7 @@ impl Node {
 
 /// Whether any change after `moment` moves `ctime`. One in the same tick of the filesystem's clock
 /// would not.
-pub fn is_settled(ctime: i64, moment: SystemTime) -> bool {
+pub(crate) fn is_settled(ctime: i64, moment: SystemTime) -> bool {
     const SECOND: i64 = 1_000_000_000;
     let tick = if ctime % SECOND == 0 { 2 * SECOND } else { SETTLING.as_nanos() as i64 };
     moment.duration_since(UNIX_EPOCH).is_ok_and(|moment| moment.as_nanos() as i64 - ctime > tick)
@@ -138,7 +138,7 @@ impl Recorder {
     }
 
     /// Says that what is being resolved rests on more than is recorded.
-    pub fn give_up(&self) {
+    pub(crate) fn give_up(&self) {
         self.0.take();
     }
 }
@@ -198,7 +198,9 @@ impl Resolver {
         let mut at = self.resolve(parent)?;
         at.path.push(name);
         at.node = at.node.and_then(|_| at.path.symlink_metadata().ok()).as_ref().map(Node::from);
-        self.seen.extend(at.node.map(|node| (at.path.clone().into(), Entry::Node(node))));
+        if let Some(node) = at.node {
+            self.seen.insert(at.path.clone().into(), Entry::Node(node));
+        }
         Ok(at)
     }
 
@@ -257,7 +259,8 @@ pub fn parents(path: &Path) -> impl Iterator<Item = &Path> {
 
 /// Whether the real path `path` is `dir` or below it.
 pub fn is_within(path: &Path, dir: &Path) -> bool {
-    let (path, dir) = (path.as_os_str().as_bytes(), dir.as_os_str().as_bytes());
+    let path = path.as_os_str().as_bytes();
+    let dir = dir.as_os_str().as_bytes();
     path.strip_prefix(dir)
         .is_some_and(|rest| rest.first().is_none_or(|&next| next == b'/') || dir == b"/")
 }

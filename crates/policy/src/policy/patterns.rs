@@ -46,7 +46,7 @@ pub fn split_variable(pattern: &Path) -> Option<(&OsStr, &Path)> {
 }
 
 /// The pattern for one part of a path.
-pub fn compile(part: &OsStr) -> Result<glob::Pattern, glob::PatternError> {
+pub(crate) fn compile(part: &OsStr) -> Result<glob::Pattern, glob::PatternError> {
     glob::Pattern::new(&part.to_string_lossy().replace("[^", "[!"))
 }
 
@@ -58,7 +58,8 @@ pub fn expand_braces(text: &OsStr) -> Result<Vec<OsString>, String> {
     while let Some(text) = pending.pop() {
         match first_group(&text)? {
             Some(marks) => {
-                let (before, after) = (&text[..marks[0]], &text[marks[marks.len() - 1] + 1..]);
+                let before = &text[..marks[0]];
+                let after = &text[marks[marks.len() - 1] + 1..];
                 for pair in marks.windows(2).rev() {
                     pending.push([before, text[pair[0] + 1..pair[1]].trim_ascii(), after].concat());
                 }
@@ -86,7 +87,9 @@ fn first_group(text: &[u8]) -> Result<Option<Vec<usize>>, String> {
             (b'}', Some(marks)) if text[marks[0]..at].windows(2).any(|it| it == b"..") => {
                 return Err("ranges in braces are not supported; write [1-9] or {a,b}".into());
             }
-            (b'}', Some(_)) => _ = open.pop(),
+            (b'}', Some(_)) => {
+                open.pop();
+            }
             _ => {}
         }
     }

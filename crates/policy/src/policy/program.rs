@@ -2,14 +2,15 @@
 
 use super::exec::{self, Interpreter};
 use super::paths::{Kind, Node, Recorder, Resolver};
-use super::{Access, Policy, digest};
+use super::{Access, Environment, Policy, Request, digest, links};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::profile::Digest;
+use crate::profile::{Digest, Layer};
 use crate::text::quoted;
 use crate::verdict::{Denial, Operation};
 use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 #[derive(Debug, Clone)]
 pub struct Program {
@@ -20,12 +21,6 @@ pub struct Program {
     pub is_pinned: bool,
     /// Known only for a pinned program.
     pub is_script: bool,
-}
-
-impl Program {
-    fn at(path: PathBuf) -> Self {
-        Self { path, checked: None, is_pinned: false, is_script: false }
-    }
 }
 
 impl Policy {
@@ -41,7 +36,7 @@ impl Policy {
         let path = exec::find(name, cwd, &self.env)?;
         let at =
             Resolver::default().resolve(&path).or_refuse(ErrorKind::NotRunnable, quoted(name))?;
-        let mut program = Program::at(path);
+        let mut program = Program { path, checked: None, is_pinned: false, is_script: false };
         let access = self.files.access(&at.path);
         let may_differ = access == Some(Access::Scratch)
             || access == Some(Access::Write) && (self.is_staged || at.node.is_none());
@@ -80,8 +75,8 @@ impl Policy {
     /// the request reads them, and a refusal would tell of their digests and first lines.
     pub(super) fn admit_named_programs(
         &self,
-        layers: &[std::sync::Arc<crate::profile::Layer>],
-        request: &super::Request,
+        layers: &[Arc<Layer>],
+        request: &Request,
         recorder: &Recorder,
     ) -> Result<()> {
         let tables = layers.iter().map(|layer| &layer.profile.exec);
@@ -89,22 +84,23 @@ impl Policy {
         if listed.clone().next().is_none() && request.pin.is_none() {
             return Ok(());
         }
-        let cwd = super::links::working_directory(&self.caller, request.cwd.as_deref(), recorder)?;
+        let cwd = links::working_directory(&self.caller, request.cwd.as_deref(), recorder)?;
         let mut named = Vec::from_iter(listed.map(|entry| self.caller.absolute(entry, &cwd)));
         if let Some((name, _)) = &request.pin {
-            let env = super::Environment::resolve(layers, &self.caller)?;
+            let env = Environment::resolve(layers, &self.caller)?;
             named.push(exec::find(name, &cwd, &env)?);
         }
-        let is_hidden = |path: &&PathBuf| {
-            let is_beyond = |real: PathBuf| {
-                !self.files.is_readable(&real) && !self.exec.pins.contains_key(&real)
-            };
-            path.canonicalize().is_ok_and(is_beyond)
-        };
-        named.iter().find(is_hidden).map_or(Ok(()), |path| {
-            let cause = format!("the program {} is not readable under the ceiling", quoted(path));
-            Err(ErrorKind::Ceiling.because(cause))
-        })
+        for path in named {
+            if let Ok(real) = path.canonicalize()
+                && !self.files.is_readable(&real)
+                && !self.exec.pins.contains_key(&real)
+            {
+                let cause =
+                    format!("the program {} is not readable under the ceiling", quoted(path));
+                return Err(ErrorKind::Ceiling.because(cause));
+            }
+        }
+        Ok(())
     }
 
     /// The path and digest of the program called `name`, as `[exec].pins` would list them.

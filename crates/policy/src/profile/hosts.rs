@@ -11,7 +11,9 @@ use std::str::FromStr;
 /// A destination: a lower-case name with no final dot, or an address.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Host {
+    /// A name, in lower case and with no final dot.
     Name(String),
+    /// An IPv4 or IPv6 address.
     Address(IpAddr),
 }
 
@@ -37,6 +39,7 @@ impl Display for Host {
 }
 
 impl Host {
+    /// Whether it is `localhost` or a loopback address.
     pub fn is_loopback(&self) -> bool {
         match self {
             Self::Name(name) => name == "localhost",
@@ -90,7 +93,10 @@ fn port(text: &str) -> Result<u16, String> {
 
 /// An address range such as `10.0.0.0/8`, or one address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Range(pub IpNet);
+pub struct Range(
+    /// The network, with its prefix length.
+    pub IpNet,
+);
 spelled!(Range, "an address or a range such as \"10.0.0.0/8\"", "string");
 
 impl FromStr for Range {

@@ -36,11 +36,12 @@ pub fn config_dir() -> PathBuf {
 /// The name and path of each of the user's own profiles.
 pub fn user_profiles() -> Vec<(String, PathBuf)> {
     let entries = config_dir().read_dir().into_iter().flatten().flatten();
-    let mut found: Vec<_> = entries
-        .filter_map(|entry| {
-            Some((entry.file_name().to_str()?.strip_suffix(".toml")?.to_owned(), entry.path()))
-        })
-        .collect();
+    let mut found = Vec::new();
+    for entry in entries {
+        if let Some(name) = entry.file_name().to_str().and_then(|it| it.strip_suffix(".toml")) {
+            found.push((name.to_owned(), entry.path()));
+        }
+    }
     found.sort();
     found
 }
@@ -57,6 +58,7 @@ pub enum Reference {
 /// One profile of a policy.
 #[derive(Debug)]
 pub struct Layer {
+    /// What it says.
     pub profile: Profile,
     /// The file that it was read from, which a run must not be able to change.
     pub file: Option<PathBuf>,

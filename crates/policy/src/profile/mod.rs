@@ -7,8 +7,7 @@ mod parse;
 mod values;
 
 pub use hosts::{Host, HostRule, Range};
-pub use layers::{Layer, config_dir, stack};
-pub use layers::{Reference, built_in_profiles, user_profiles};
+pub use layers::{Layer, Reference, built_in_profiles, config_dir, stack, user_profiles};
 pub use origin::Origin;
 pub use parse::{parse_toml, read_text, with_fix};
 pub use values::{Count, Digest, Guarantee, Limit, Size, Span};
@@ -31,17 +30,33 @@ macro_rules! tables {
 
 tables! {
     /// One layer of policy.
+    ///
+    /// ```
+    /// # use stockade_policy::profile::{Profile, Size};
+    /// let mut profile = Profile::default();
+    /// profile.filesystem.deny.push("secrets".into());
+    /// profile.limits.memory = Some(Size::Bytes(512 << 20));
+    /// assert_eq!(profile.limits.memory, "512M".parse().ok());
+    /// ```
+    #[cfg_attr(feature = "schema", schemars(description = "One layer of policy."))]
     pub struct Profile {
         /// The profiles under this one. Absent means `workspace`; empty means nothing.
         pub extends: Option<Vec<String>>,
         /// Guarantees to run without.
         pub without: Vec<Guarantee>,
+        /// What can be seen and changed.
         pub filesystem: Filesystem,
+        /// Which programs may run.
         pub exec: Exec,
+        /// The command's environment.
         pub env: Env,
+        /// What may be reached over TCP.
         pub network: Network,
+        /// Limits on the whole process tree.
         pub limits: Limits,
+        /// Changes to the built-in list of system calls.
         pub syscalls: Syscalls,
+        /// The git repository of the working directory.
         pub git: Git,
     }
 
@@ -61,6 +76,7 @@ tables! {
         pub devices: Vec<PathBuf>,
         /// Unix sockets of the host that may be connected to.
         pub sockets: Vec<PathBuf>,
+        /// Grants that are skipped where they do not exist.
         pub optional: OptionalGrants,
         /// Send writes to a layer that is thrown away when the run ends.
         pub discard_writes: Option<bool>,
@@ -68,10 +84,15 @@ tables! {
 
     /// Grants that are skipped where they do not exist. Globs and a leading `$VARIABLE` are allowed.
     pub struct OptionalGrants {
+        /// Readable and executable.
         pub read: Vec<PathBuf>,
+        /// Readable, executable and writable.
         pub write: Vec<PathBuf>,
+        /// Private, empty, size-capped and gone after the run.
         pub scratch: Vec<PathBuf>,
+        /// Device nodes, or directories of them.
         pub devices: Vec<PathBuf>,
+        /// Unix sockets of the host that may be connected to.
         pub sockets: Vec<PathBuf>,
     }
 
@@ -129,12 +150,15 @@ tables! {
 
     /// Changes to the built-in list of system calls.
     pub struct Syscalls {
+        /// Names of system calls to allow as well.
         pub allow: Vec<String>,
+        /// Names of system calls to refuse.
         pub deny: Vec<String>,
     }
 
     /// The git repository of the working directory.
     pub struct Git {
+        /// What a run may do with it.
         pub access: Option<GitAccess>,
     }
 }
@@ -143,6 +167,7 @@ tables! {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum GitAccess {
     /// No more than the filesystem rules give.
     #[default]
@@ -155,6 +180,7 @@ pub enum GitAccess {
 
 impl Limits {
     /// The limits that are set, in milliseconds, bytes or units. Percentages are of `memory`.
+    #[doc(hidden)]
     pub fn values(&self, memory: u64) -> impl Iterator<Item = (Limit, u64)> {
         let bytes = |size: Option<Size>| size.map(|size| size.bytes(memory));
         let count = |count: Option<Count>| count.map(|count| count.0);

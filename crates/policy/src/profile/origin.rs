@@ -1,6 +1,7 @@
 //! Where a rule came from, which is its name in errors and denials.
 
 use crate::text::quoted;
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fmt::{self, Display};
@@ -9,16 +10,16 @@ use toml::de::{DeTable, DeValue};
 
 /// What a layer was read from.
 #[derive(Debug)]
-pub struct Source {
+pub(crate) struct Source {
     pub name: String,
     pub built_in: bool,
-    text: std::borrow::Cow<'static, str>,
+    text: Cow<'static, str>,
     /// The line of each entry of each dotted key. Found on first use: a clean launch shows none.
     lines: OnceLock<HashMap<String, Vec<usize>>>,
 }
 
 impl Source {
-    pub fn new(name: String, text: std::borrow::Cow<'static, str>, built_in: bool) -> Arc<Self> {
+    pub(crate) fn new(name: String, text: Cow<'static, str>, built_in: bool) -> Arc<Self> {
         Arc::new(Self { name, built_in, text, lines: OnceLock::new() })
     }
 
@@ -77,6 +78,7 @@ impl Origin {
     }
 
     /// A rule that no profile states, named by its reason.
+    #[doc(hidden)]
     pub fn implied(reason: &'static str) -> Self {
         Self { source: None, key: reason, index: 0, entry: OsString::new() }
     }
@@ -86,6 +88,7 @@ impl Origin {
         self.source.as_ref().is_none_or(|source| source.built_in)
     }
 
+    #[doc(hidden)]
     pub fn is_implied_by(&self, reason: &str) -> bool {
         self.source.is_none() && self.key == reason
     }

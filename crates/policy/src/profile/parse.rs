@@ -10,7 +10,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-pub const MAX_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_BYTES: u64 = 1 << 20;
 
 /// How long a FIFO is given to find a writer.
 const WRITER_TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
@@ -49,11 +49,12 @@ pub fn parse_toml<T: DeserializeOwned>(name: &str, text: &str) -> Result<T> {
     toml::from_str(text).map_err(|error| {
         let start = error.span().map_or(0, |span| span.start.min(text.len()));
         let line = text.as_bytes()[..start].iter().filter(|&&byte| byte == b'\n').count();
-        let shown: String = text.lines().nth(line).unwrap_or("").trim().chars().take(120).collect();
+        let written = text.lines().nth(line).unwrap_or("");
+        let shown: String = written.trim().chars().take(120).collect();
         let mut cause = with_fix(error.message().trim());
         let is_lookalike =
             |c: &char| !c.is_ascii() && (c.is_whitespace() || "“”‘’\u{200b}".contains(*c));
-        if let Some(c) = text.lines().nth(line).unwrap_or("").chars().find(is_lookalike) {
+        if let Some(c) = written.chars().find(is_lookalike) {
             cause += &format!(
                 "; the line has U+{:04X}, where a plain space or quote may be meant",
                 u32::from(c)

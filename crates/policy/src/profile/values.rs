@@ -60,12 +60,16 @@ pub(super) use spelled;
 
 /// A length of time: `500ms`, `30s`, `1h30m`, or a number of seconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Span(pub Duration);
+pub struct Span(
+    /// The length of time.
+    pub Duration,
+);
 spelled!(Span, "a time such as \"30s\"", ["string", "number"]);
 
 impl Span {
     const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
+    #[doc(hidden)]
     pub fn millis(self) -> u64 {
         self.0.min(Self::LONGEST).as_millis() as u64
     }
@@ -95,14 +99,17 @@ impl Display for Span {
 
 /// An amount of data: `10K`, `512M`, `2G` (powers of 1024), or a share of the host's memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Size {
+    /// A number of bytes.
     Bytes(u64),
+    /// A share of the host's physical memory, from 1 to 100.
     PercentOfMemory(u8),
 }
 spelled!(Size, "a size such as \"512M\"", ["string", "integer"]);
 
 impl Size {
-    pub fn bytes(self, memory: u64) -> u64 {
+    pub(crate) fn bytes(self, memory: u64) -> u64 {
         match self {
             // Keeps later sums from overflowing.
             Self::Bytes(bytes) => bytes.min(1 << 60),
@@ -142,7 +149,10 @@ impl Display for Size {
 
 /// A number of things, one or more.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Count(pub u64);
+pub struct Count(
+    /// The number.
+    pub u64,
+);
 spelled!(Count, "a whole number of 1 or more", ["integer", "string"]);
 
 impl FromStr for Count {
@@ -162,18 +172,20 @@ impl Display for Count {
 
 /// A SHA-256 digest: 64 hexadecimal digits, with or without `sha256:` before them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Digest(pub [u8; 32]);
+pub struct Digest(
+    /// The digest's bytes.
+    pub [u8; 32],
+);
 spelled!(Digest, "a digest such as \"sha256:\" and 64 hexadecimal digits", "string");
 
 impl FromStr for Digest {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        hex::FromHex::from_hex(text.strip_prefix("sha256:").unwrap_or(text)).map(Self).map_err(
-            |_| {
-                format!("{text:?} is not 64 hexadecimal digits; `stockade pin PROGRAM` prints them")
-            },
-        )
+        let digits = text.strip_prefix("sha256:").unwrap_or(text);
+        hex::FromHex::from_hex(digits).map(Self).map_err(|_| {
+            format!("{text:?} is not 64 hexadecimal digits; `stockade pin PROGRAM` prints them")
+        })
     }
 }
 
@@ -185,15 +197,20 @@ impl Display for Digest {
 
 /// Declares an enum whose variants are shown and read by their snake-case names.
 macro_rules! names {
-    ($(#[$doc:meta])* $type:ident { $($variant:ident = $name:literal),* $(,)? }) => {
+    (
+        $(#[$doc:meta])*
+        $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $name:literal),* $(,)? }
+    ) => {
         $(#[$doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-        pub enum $type { $(#[serde(rename = $name)] $variant),* }
+        pub enum $type { $($(#[$variant_doc])* #[serde(rename = $name)] $variant),* }
 
         impl $type {
+            /// Every variant, in order.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
+            /// Its name in profiles, flags and reports.
             pub fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name),* }
             }
@@ -217,14 +234,23 @@ macro_rules! names {
 
 names! {
     /// Something that a command and all its descendants cannot do.
+    #[non_exhaustive]
     Guarantee {
+        /// Read, write or execute a file outside its grants.
         Files = "files",
+        /// Change the mode, owner, times or xattrs of a file outside its writable grants.
         Metadata = "metadata",
+        /// Read a denied path, or change a protected one, inside a grant.
         Protect = "protect",
+        /// Reach a destination that is not allowed.
         Network = "network",
+        /// Connect to a unix socket of the host's that is not granted.
         Sockets = "sockets",
+        /// Inspect, signal or trace a process outside the sandbox, or outlive the run.
         Processes = "processes",
+        /// Make a system call that is not on the allow-list.
         Syscalls = "syscalls",
+        /// Go on after exceeding a limit.
         Limits = "limits",
     }
 }
@@ -232,21 +258,30 @@ names! {
 names! {
     /// A key of `[limits]`.
     Limit {
+        /// Wall-clock time.
         Timeout = "timeout",
+        /// Processor time.
         Cpu = "cpu",
+        /// Memory, with shared mappings and scratch.
         Memory = "memory",
+        /// Processes and threads at one time.
         Processes = "processes",
+        /// The size of any one file written.
         FileSize = "file_size",
+        /// Open descriptors in each process.
         OpenFiles = "open_files",
+        /// Standard output and standard error together.
         Output = "output",
+        /// All scratch paths together.
         ScratchSize = "scratch_size",
+        /// Connections out of the sandbox.
         Connections = "connections",
     }
 }
 
 impl Limit {
     /// The dotted key that sets this limit.
-    pub fn key(self) -> &'static str {
+    pub(crate) fn key(self) -> &'static str {
         [
             "limits.timeout",
             "limits.cpu",
@@ -258,11 +293,6 @@ impl Limit {
             "limits.scratch_size",
             "limits.connections",
         ][self as usize]
-    }
-
-    /// Whether the limit is held from outside, and so is no part of how a sandbox is built.
-    pub fn is_counted_by_supervisor(self) -> bool {
-        matches!(self, Self::Timeout | Self::Output | Self::Connections)
     }
 
     /// `value`, in milliseconds, bytes or units, as a profile would spell it.

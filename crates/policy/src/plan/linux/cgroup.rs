@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 const MOUNT: &str = "/sys/fs/cgroup";
 
-pub fn delegated_parent() -> Option<PathBuf> {
+pub(crate) fn delegated_parent() -> Option<PathBuf> {
     let own = read_to_string("/proc/self/cgroup").ok()?;
     let own = Path::new(MOUNT).join(own.lines().find_map(|line| line.strip_prefix("0::/"))?);
     if can_hold_limits(&own) {

@@ -2,14 +2,14 @@
 
 use rustix::process::{geteuid, getuid};
 
-pub const ENABLE_NAMESPACES: &str = "allow user namespaces (`stockade doctor` says how)";
+pub(crate) const ENABLE_NAMESPACES: &str = "allow user namespaces (`stockade doctor` says how)";
 pub const ENABLE_LANDLOCK: &str =
     "use Linux 5.19 or later with landlock in the lsm= boot parameter";
 
 /// The Landlock ABI that first had each feature.
 pub const ABI_TRUNCATE: u8 = 3;
-pub const ABI_SCOPES: u8 = 6;
-pub const ABI_UNIX_PATHS: u8 = 9;
+pub(crate) const ABI_SCOPES: u8 = 6;
+pub(crate) const ABI_UNIX_PATHS: u8 = 9;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Host {

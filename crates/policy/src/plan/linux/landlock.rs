@@ -9,8 +9,11 @@ use std::path::{Path, PathBuf};
 use stockade_jail::spec::{Landlock, PathRule, Rights};
 
 /// `scratch` is the host directory that stands in for scratch paths without namespaces.
-pub fn plan(policy: &Policy, host: &Host, scratch: Option<&Path>) -> Option<Landlock> {
-    let abi = Some(host.landlock).filter(|&abi| abi > 0)?;
+pub(crate) fn plan(policy: &Policy, host: &Host, scratch: Option<&Path>) -> Option<Landlock> {
+    let abi = host.landlock;
+    if abi == 0 {
+        return None;
+    }
     let keeps = |guarantee| !policy.waives(guarantee);
     Some(Landlock {
         abi,
@@ -25,7 +28,7 @@ pub fn plan(policy: &Policy, host: &Host, scratch: Option<&Path>) -> Option<Land
     })
 }
 
-pub fn rights_of(access: Access, policy: &Policy) -> Rights {
+pub(crate) fn rights_of(access: Access, policy: &Policy) -> Rights {
     let execute = if policy.exec.allow.is_none() { Rights::EXECUTE } else { Rights::empty() };
     match access {
         Access::Write | Access::Scratch => Rights::LIST | Rights::READ | Rights::WRITE | execute,
@@ -106,7 +109,7 @@ fn grant_around(policy: &Policy, dir: &Path, rights: Rights, rules: &mut Vec<Pat
 }
 
 /// A rule that hides something inside a writable grant. Files made beside it could never be read.
-pub fn inexpressible(policy: &Policy) -> Option<(&PathBuf, &Rule)> {
+pub(crate) fn inexpressible(policy: &Policy) -> Option<(&PathBuf, &Rule)> {
     let mut inner = policy.files.with(Access::Write).flat_map(|root| policy.files.below(root));
     inner.find(|(_, rule)| {
         rule.node.is_some() && matches!(rule.access, Access::Deny | Access::Scratch)

@@ -12,13 +12,13 @@ use stockade_jail::spec::{Cgroup, Step};
 /// The highest `pid_max`, less the ids that the kernel never uses again.
 const MOST_PROCESSES: u64 = (4 << 20) - 301;
 
-pub struct KernelLimits {
+pub(crate) struct KernelLimits {
     pub rlimits: Vec<(Resource, u64)>,
     pub cgroup: Option<Cgroup>,
     pub process_ids: Option<u64>,
 }
 
-pub fn plan(policy: &Policy, host: &Host) -> KernelLimits {
+pub(crate) fn plan(policy: &Policy, host: &Host) -> KernelLimits {
     let memory_bytes = policy.limit(Limit::Memory);
     // The kernel allows one process more than the limit: that one shows that it was exceeded.
     let processes = policy.limit(Limit::Processes).map(|limit| (limit + 1).min(MOST_PROCESSES));
@@ -46,7 +46,7 @@ pub fn plan(policy: &Policy, host: &Host) -> KernelLimits {
 }
 
 /// The bytes and inodes of the tmpfs that holds scratch: the limit, and what the root itself takes.
-pub fn tmpfs_capacity(policy: &Policy, steps: &[Step]) -> (u64, u64) {
+pub(crate) fn tmpfs_capacity(policy: &Policy, steps: &[Step]) -> (u64, u64) {
     let Some(limit) = policy.limit(Limit::ScratchSize) else { return (0, 0) };
     let page = rustix::param::page_size() as u64;
     // One page more, so that a full filesystem means that the limit was exceeded.
@@ -63,7 +63,7 @@ pub fn tmpfs_capacity(policy: &Policy, steps: &[Step]) -> (u64, u64) {
     (bytes, bytes / 4096 + 4096 + steps.len() as u64)
 }
 
-pub fn enforcer(limit: Limit, spec: &Spec, host: &Host) -> Enforcer {
+pub(crate) fn enforcer(limit: Limit, spec: &Spec, host: &Host) -> Enforcer {
     match (limit, &spec.namespaces) {
         (Limit::Memory | Limit::Processes, _) if spec.cgroup.is_some() => Enforcer::Cgroup,
         (Limit::Processes, Some(it)) if it.process_ids.is_some() => Enforcer::PidMax,

@@ -45,7 +45,8 @@ struct Builder<'a> {
     /// Directories, files and links. They come first, so that mounts can be reordered.
     made_steps: Vec<Step<'static>>,
     /// The system's own read-only paths and devices, which are bound and sealed in bulk.
-    bulk: [Vec<Step<'static>>; 2],
+    bulk_read_only: Vec<Step<'static>>,
+    bulk_devices: Vec<Step<'static>>,
     steps: Vec<Step<'static>>,
     areas: PathMap<Area>,
     made: foldhash::HashSet<OsString>,
@@ -56,13 +57,14 @@ fn inside(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
 }
 
-pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'static>> {
+pub(crate) fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'static>> {
     let areas = PathMap::from_iter([("/".into(), Area::Own(PathBuf::new(), Access::Empty))]);
     let mut root = Builder {
         policy,
         setup,
         made_steps: Vec::new(),
-        bulk: Default::default(),
+        bulk_read_only: Vec::new(),
+        bulk_devices: Vec::new(),
         steps: Vec::new(),
         areas,
         made: Default::default(),
@@ -81,7 +83,7 @@ pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'static>
         root.add_link(&Path::new(PINNED_SCRIPTS).join(name), descriptor.as_ref());
     }
     if !policy.waives(Guarantee::Network) {
-        let resolver = format!("nameserver {}\n", GATEWAY);
+        let resolver = format!("nameserver {GATEWAY}\n");
         let hosts = format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n");
         let sources = "passwd: files\ngroup: files\nhosts: files dns\n".to_owned();
         for (path, contents) in GENERATED_FILES.into_iter().zip([hosts, resolver, sources]) {
@@ -94,21 +96,18 @@ pub fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'static>
     // Scratch and the like have their own mounts by now.
     root.steps.push(Step::SealRoot);
     root.mount(Source::Proc, "proc".as_ref(), Mode::ReadOnly, Rights::empty());
-    for name in ROOT_ONLY.iter().filter(|_| is_root) {
-        root.steps.push(bind(c_path("mask"), &Path::new("/proc").join(name), true));
+    if is_root {
+        for name in ROOT_ONLY {
+            root.steps.push(bind(c_path("mask"), &Path::new("/proc").join(name), true));
+        }
     }
-    let [read_only, devices] = root.bulk;
-    [
-        root.made_steps,
-        read_only,
-        vec![Step::Seal(Mode::ReadOnly)],
-        devices,
-        vec![Step::Seal(Mode::Devices)],
-        root.steps,
-    ]
-    .into_iter()
-    .flatten()
-    .collect()
+    let mut steps = root.made_steps;
+    steps.extend(root.bulk_read_only);
+    steps.push(Step::Seal(Mode::ReadOnly));
+    steps.extend(root.bulk_devices);
+    steps.push(Step::Seal(Mode::Devices));
+    steps.extend(root.steps);
+    steps
 }
 
 fn bind(source: CPath<'static>, target: &Path, is_optional: bool) -> Step<'static> {
@@ -128,8 +127,8 @@ impl Builder<'_> {
     /// Where to make `path`, with its parents made, unless it is the host's and so already there.
     fn prepare(&mut self, path: &Path) -> Option<PathBuf> {
         let (at, Area::Own(backing, access)) = self.area_of(path) else { return None };
-        let (mut made, mode) =
-            (backing.clone(), if *access == Access::Deny { 0o111 } else { 0o755 });
+        let mut made = backing.clone();
+        let mode = if *access == Access::Deny { 0o111 } else { 0o755 };
         let below = path.as_os_str().as_bytes().get(at.as_os_str().len()..)?;
         let mut names = below
             .split(|&byte| byte == b'/')
@@ -167,14 +166,13 @@ impl Builder<'_> {
     }
 
     fn add_mount_point(&mut self, path: &Path, is_directory: bool) {
-        if let Some(path) = self.prepare(path).map(c_path) {
-            let file = |path| Step::File { path, mode: 0, contents: b"".into() };
-            self.made_steps.push(if is_directory {
-                Step::Directory { path, mode: 0o755 }
-            } else {
-                file(path)
-            });
-        }
+        let Some(path) = self.prepare(path).map(c_path) else { return };
+        let step = if is_directory {
+            Step::Directory { path, mode: 0o755 }
+        } else {
+            Step::File { path, mode: 0, contents: b"".into() }
+        };
+        self.made_steps.push(step);
     }
 
     fn add_rule(&mut self, path: &Path, rule: &Rule) {
@@ -217,8 +215,11 @@ impl Builder<'_> {
         };
         let is_systems = rule.origin.is_from("system") && !is_within(path, &self.policy.cwd);
         match (source, mode) {
-            (Source::Host(source), Mode::ReadOnly | Mode::Devices) if is_on_root && is_systems => {
-                self.bulk[usize::from(mode == Mode::Devices)].push(bind(source, path, false));
+            (Source::Host(source), Mode::ReadOnly) if is_on_root && is_systems => {
+                self.bulk_read_only.push(bind(source, path, false));
+            }
+            (Source::Host(source), Mode::Devices) if is_on_root && is_systems => {
+                self.bulk_devices.push(bind(source, path, false));
             }
             (source, _) => self.mount(source, path, mode, rights),
         }
@@ -243,7 +244,8 @@ impl Builder<'_> {
         let Some(overlay) = self.setup.overlays.get(path) else {
             return Source::Host(c_path(path));
         };
-        let (lower, upper) = (self.staging_directory(0o700).1, self.staging_directory(0o700).1);
+        let (_, lower) = self.staging_directory(0o700);
+        let (_, upper) = self.staging_directory(0o700);
         // Mounted under short names, so that no path of the user's is spliced into an option.
         self.mount(Source::Host(c_path(path)), &lower, Mode::ReadOnly, Rights::empty());
         match &overlay.directory {
@@ -284,13 +286,14 @@ impl Builder<'_> {
         if parents.is_empty() && links.is_empty() {
             return;
         }
-        let ((cover, _), (_, view)) = (self.staging_directory(0), self.staging_directory(0));
+        let (cover, _) = self.staging_directory(0);
+        let (_, view) = self.staging_directory(0);
         let built = Source::Staging(c_path(Path::new("..").join(inside(grant))));
         self.mount(built, &view, Mode::ReadOnly, Rights::empty());
         let links = links.into_iter().map(|link| (link, Source::Staging(c_path("mask"))));
         // Children first: a covered directory cannot be entered.
-        for (path, cover) in links.chain(parents.into_iter().rev().map(|dir| (dir, cover.clone())))
-        {
+        let parents = parents.into_iter().rev().map(|dir| (dir, cover.clone()));
+        for (path, cover) in links.chain(parents) {
             let target = view.join(path.strip_prefix(grant).unwrap_or(path));
             self.mount(cover, &target, Mode::ReadOnly, Rights::empty());
         }

@@ -89,7 +89,9 @@ pub(super) fn plan(
 
 /// Fails if the policy names a system call that no architecture has.
 pub fn check_syscall_names(policy: &Policy) -> Result<()> {
-    numbers(&policy.syscalls.allow).and(numbers(&policy.syscalls.deny)).map(drop)
+    numbers(&policy.syscalls.allow)?;
+    numbers(&policy.syscalls.deny)?;
+    Ok(())
 }
 
 /// A call that only the other architecture has is skipped.

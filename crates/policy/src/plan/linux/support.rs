@@ -9,7 +9,12 @@ use crate::policy::Policy;
 use crate::profile::Guarantee;
 use crate::text::quoted;
 
-pub fn check(policy: &Policy, setup: &Setup, host: &Host, intercept: Intercept) -> Result<()> {
+pub(crate) fn check(
+    policy: &Policy,
+    setup: &Setup,
+    host: &Host,
+    intercept: Intercept,
+) -> Result<()> {
     if let Some(why) = &host.no_namespaces {
         check_without_namespaces(policy, setup, host, why)?;
     }

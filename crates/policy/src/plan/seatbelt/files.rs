@@ -7,7 +7,11 @@ use crate::policy::{Access, Policy};
 use crate::profile::Guarantee;
 use std::path::Path;
 
-pub fn add(profile: &mut Profile, policy: &Policy, surroundings: &Surroundings) -> Result<()> {
+pub(crate) fn add(
+    profile: &mut Profile,
+    policy: &Policy,
+    surroundings: &Surroundings,
+) -> Result<()> {
     let files = &policy.files;
     profile.heading("The policy's paths, the most specific last.");
     let mut rules = Vec::from_iter(files.rules.iter().map(|(path, rule)| (path, rule.access)));
@@ -49,17 +53,20 @@ fn add_rule(profile: &mut Profile, policy: &Policy, path: &Path, access: Access)
         Access::Write => path.parent().is_some_and(|dir| !policy.files.is_writable(dir)),
         _ => is_movable(policy, path),
     };
-    [
+    let functions = [
         (tree, true),
         ("can-look-up", access != Access::Deny && path.parent().is_some()),
         ("stays-in-place", stays),
         ("can-listen", access == Access::Write),
         ("can-connect", connects),
         ("cannot-connect", has_any_socket && !connects),
-    ]
-    .into_iter()
-    .filter(|&(_, applies)| applies)
-    .try_for_each(|(function, _)| profile.apply(function, path))
+    ];
+    for (function, applies) in functions {
+        if applies {
+            profile.apply(function, path)?;
+        }
+    }
+    Ok(())
 }
 
 /// Whether a writable grant is above `path`, in any case of letters.
@@ -82,5 +89,8 @@ fn add_own_files(profile: &mut Profile, surroundings: &Surroundings) -> Result<(
         profile.apply("tree-device", terminal)?;
     }
     // Even fstat goes by path.
-    surroundings.streams.iter().try_for_each(|stream| profile.apply("can-look-up", stream))
+    for stream in &surroundings.streams {
+        profile.apply("can-look-up", stream)?;
+    }
+    Ok(())
 }

@@ -3,9 +3,9 @@
 use crate::error::{ErrorKind, Result};
 use crate::plan::{Setup, cannot_keep};
 use crate::policy::Policy;
-use crate::profile::{GitAccess, Guarantee, Limit};
+use crate::profile::{Guarantee, Limit};
 
-pub fn check(policy: &Policy, setup: &Setup) -> Result<()> {
+pub(crate) fn check(policy: &Policy, setup: &Setup) -> Result<()> {
     let only_on_linux = |what: &str, why: &str| {
         Err(ErrorKind::Unsupported.because(format!("{what} needs Linux: {why}")))
     };
@@ -20,7 +20,7 @@ pub fn check(policy: &Policy, setup: &Setup) -> Result<()> {
         let cause = format!("macOS has no seccomp filter to apply {origin} to");
         return Err(cannot_keep(Guarantee::Syscalls, cause, "remove the [syscalls] table"));
     }
-    if policy.git.access == GitAccess::Commit && !policy.git.dirs.is_empty() {
+    if policy.commits() {
         let cause = "on macOS nothing can check the HEAD and index that a commit writes";
         return Err(cannot_keep(Guarantee::Protect, cause, "commit outside the sandbox"));
     }

@@ -87,6 +87,9 @@ impl Profile {
 impl Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n; Parameters for sandbox-exec, with each value as JSON.", self.text)?;
-        self.parameters().try_for_each(|(name, value)| writeln!(f, "; -D {name}={}", json(&value)))
+        for (name, value) in self.parameters() {
+            writeln!(f, "; -D {name}={}", json(&value))?;
+        }
+        Ok(())
     }
 }

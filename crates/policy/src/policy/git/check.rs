@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 /// Why a file may not be put in place, as the rest of a sentence about it.
-pub type Objection = String;
+pub(crate) type Objection = String;
 
 /// Whether `contents` may replace `path`, which is the `kind` of file in a git directory. `guarded`
 /// gives what the run cannot change in the working tree.
@@ -56,7 +56,8 @@ fn check_packed(path: &Path, contents: &[u8]) -> Result<(), Objection> {
             continue;
         }
         let mut fields = line.splitn(2, |&byte| byte == b' ');
-        let (id, name) = (fields.next().unwrap_or_default(), fields.next().unwrap_or_default());
+        let id = fields.next().unwrap_or_default();
+        let name = fields.next().unwrap_or_default();
         let is_loose = || {
             let loose =
                 read::text(&Recorder::default(), &path.with_file_name(OsStr::from_bytes(name)));

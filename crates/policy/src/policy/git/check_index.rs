@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 const EXTENSIONS: [&[u8]; 5] = [b"TREE", b"REUC", b"FSMN", b"sdir", b"IEOT"];
 
 /// Whether `contents` may become an index of the git directory `dir`.
-pub fn check(dir: &Path, contents: &[u8], guarded: &[Guarded]) -> Result<(), Objection> {
+pub(crate) fn check(dir: &Path, contents: &[u8], guarded: &[Guarded]) -> Result<(), Objection> {
     let hash_len = hash_len(&Recorder::default(), dir).map_err(unchecked)?;
     let new = Index::parse(contents, hash_len).ok_or("is malformed")?;
     if let Some((name, _)) = new.extensions.iter().find(|(name, _)| !EXTENSIONS.contains(name)) {
@@ -84,7 +84,8 @@ struct Tree {
 
 impl Tree {
     fn of(dir: &Path, guarded: &[Guarded]) -> crate::error::Result<Self> {
-        let top = working_tree(&Recorder::default(), dir)?;
+        let recorder = Recorder::default();
+        let top = working_tree(&recorder, dir)?;
         let mut within = Vec::new();
         for guard in guarded {
             if let Ok(path) = guard.path.strip_prefix(&top) {
@@ -93,10 +94,7 @@ impl Tree {
                 within.push(Guarded { path: PathBuf::new(), ..*guard });
             }
         }
-        let config = Config::read(
-            &Recorder::default(),
-            &common_dir(&Recorder::default(), dir)?.join("config"),
-        )?;
+        let config = Config::read(&recorder, &common_dir(&recorder, dir)?.join("config"))?;
         let heeds_modes = config.get("core", "filemode") != Some("false".as_ref());
         Ok(Self { top, guarded: within, heeds_modes })
     }

@@ -16,10 +16,10 @@ struct Setting {
 }
 
 /// The settings of one file, without those that it includes.
-pub struct Config(Vec<Setting>);
+pub(crate) struct Config(Vec<Setting>);
 
 impl Config {
-    pub fn read(recorder: &Recorder, file: &Path) -> Result<Self> {
+    pub(crate) fn read(recorder: &Recorder, file: &Path) -> Result<Self> {
         Ok(Self::parse(&read::text(recorder, file)?.unwrap_or_default()))
     }
 
@@ -51,17 +51,17 @@ impl Config {
     }
 
     /// Every value of the lower-case `key`, in any section.
-    pub fn all(&self, key: &str) -> impl Iterator<Item = &Path> {
+    pub(crate) fn all(&self, key: &str) -> impl Iterator<Item = &Path> {
         self.0.iter().filter(move |it| it.key == key).map(|it| &*it.value)
     }
 
     /// The value that stands.
-    pub fn get(&self, section: &str, key: &str) -> Option<&Path> {
+    pub(crate) fn get(&self, section: &str, key: &str) -> Option<&Path> {
         self.0.iter().rfind(|it| it.section == section && it.key == key).map(|it| &*it.value)
     }
 
     /// The files that it includes, under any condition.
-    pub fn includes(&self) -> impl Iterator<Item = &Path> {
+    pub(crate) fn includes(&self) -> impl Iterator<Item = &Path> {
         let is_include =
             |it: &&Setting| it.key == "path" && ["include", "includeif"].contains(&&*it.section);
         self.0.iter().filter(is_include).map(|it| &*it.value)
@@ -69,7 +69,12 @@ impl Config {
 }
 
 /// The path that the setting `value` means, if a relative one starts at `base`.
-pub fn expand(recorder: &Recorder, value: &Path, base: &Path, home: &Path) -> Result<PathBuf> {
+pub(crate) fn expand(
+    recorder: &Recorder,
+    value: &Path,
+    base: &Path,
+    home: &Path,
+) -> Result<PathBuf> {
     let text = value.as_os_str().as_bytes();
     let text = text.strip_prefix(b":(optional)").unwrap_or(text);
     let Some(mut rest) = text.strip_prefix(b"~") else {
@@ -120,7 +125,9 @@ fn skip_subsection(rest: &mut &[u8]) {
             b'\n' => return,
             b']' if !is_quoted => return,
             b'"' => is_quoted = !is_quoted,
-            b'\\' => _ = take_byte(rest),
+            b'\\' => {
+                take_byte(rest);
+            }
             _ => {}
         }
     }

@@ -16,7 +16,7 @@ const EXTENDED: u16 = 0x4000;
 
 /// An entry, without what it remembers of the file's times and size.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Entry<'a> {
+pub(crate) struct Entry<'a> {
     pub path: Vec<u8>,
     pub mode: u32,
     pub id: &'a [u8],
@@ -25,21 +25,21 @@ pub struct Entry<'a> {
 }
 
 impl Entry<'_> {
-    pub fn is_submodule(&self) -> bool {
+    pub(crate) fn is_submodule(&self) -> bool {
         self.mode & TYPE == 0o160000
     }
 
-    pub fn is_link(&self) -> bool {
+    pub(crate) fn is_link(&self) -> bool {
         self.mode & TYPE == 0o120000
     }
 
-    pub fn is_file(&self) -> bool {
+    pub(crate) fn is_file(&self) -> bool {
         self.mode & TYPE == 0o100000
     }
 }
 
 #[derive(Default)]
-pub struct Index<'a> {
+pub(crate) struct Index<'a> {
     pub entries: Vec<Entry<'a>>,
     /// The sides of conflicts that have been resolved. git can make them entries again.
     pub resolved: Vec<Entry<'a>>,
@@ -48,9 +48,10 @@ pub struct Index<'a> {
 }
 
 impl<'a> Index<'a> {
-    pub fn parse(bytes: &'a [u8], hash_len: usize) -> Option<Self> {
+    pub(crate) fn parse(bytes: &'a [u8], hash_len: usize) -> Option<Self> {
         let mut rest = Reader(&bytes[..bytes.len().checked_sub(hash_len)?]);
-        let (signature, version) = (rest.take(4)?, rest.u32()?);
+        let signature = rest.take(4)?;
+        let version = rest.u32()?;
         if signature != b"DIRC" || !(2..=4).contains(&version) {
             return None;
         }
@@ -61,7 +62,8 @@ impl<'a> Index<'a> {
             index.entries.push(entry);
         }
         while !rest.0.is_empty() {
-            let (signature, length) = (rest.take(4)?, rest.u32()?);
+            let signature = rest.take(4)?;
+            let length = rest.u32()?;
             let contents = rest.take(length as usize)?;
             if signature == b"REUC" {
                 index.resolved.extend(Reader(contents).resolved_entries(hash_len)?);
@@ -97,7 +99,7 @@ impl<'a> Index<'a> {
 }
 
 /// Gives `look` the index in `file`, of the git directory `dir`, as a whole.
-pub fn inspect<T>(
+pub(crate) fn inspect<T>(
     recorder: &Recorder,
     dir: &Path,
     mut file: &File,
@@ -119,7 +121,7 @@ pub fn inspect<T>(
 }
 
 /// The paths of the submodules in the index of the git directory `dir`.
-pub fn submodules(recorder: &Recorder, cache: Cache, dir: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn submodules(recorder: &Recorder, cache: Cache, dir: &Path) -> Result<Vec<PathBuf>> {
     let path = dir.join("index");
     let Some(file) = read::open(recorder, &path)? else { return Ok(Vec::new()) };
     let list = || {
@@ -160,7 +162,8 @@ impl<'a> Reader<'a> {
 
     fn string(&mut self) -> Option<&'a [u8]> {
         let string = CStr::from_bytes_until_nul(self.0).ok()?.to_bytes();
-        self.take(string.len() + 1).and(Some(string))
+        self.take(string.len() + 1)?;
+        Some(string)
     }
 
     fn varint(&mut self) -> Option<usize> {
@@ -182,7 +185,8 @@ impl<'a> Reader<'a> {
         self.take(24)?;
         let mode = self.u32()?;
         self.take(12)?;
-        let (id, flags) = (self.take(hash_len)?, self.u16()?);
+        let id = self.take(hash_len)?;
+        let flags = self.u16()?;
         let extended = if flags & EXTENDED == 0 { 0 } else { self.u16()? };
         // Version 4 says how much of the last name to drop.
         let kept = if version == 4 { previous.len().checked_sub(self.varint()?)? } else { 0 };

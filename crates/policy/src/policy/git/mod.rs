@@ -178,7 +178,7 @@ impl Git {
 
 impl Policy {
     /// How git may write the real path `path`, if this policy allows commits.
-    pub fn git_write(&self, path: &Path) -> Option<GitWrite> {
+    pub(crate) fn git_write(&self, path: &Path) -> Option<GitWrite> {
         let dir = self.git.dir_of(path)?;
         // A narrower rule inside the git directory still stands.
         let (at, _) = self.files.governing(path)?;

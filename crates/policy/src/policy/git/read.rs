@@ -17,7 +17,7 @@ pub const MAX_BYTES: u64 = 1 << 30;
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 
 /// Names `path` in the refusal that a failure to read it causes.
-pub fn naming<T>(path: &Path, result: io::Result<T>) -> Result<T> {
+pub(crate) fn naming<T>(path: &Path, result: io::Result<T>) -> Result<T> {
     let doing =
         format_args!("cannot tell what git obeys until {} is mended or removed", quoted(path));
     result.or_refuse(ErrorKind::Policy, doing)
@@ -33,7 +33,7 @@ fn is_absent(path: &Path, error: &io::Error) -> bool {
 }
 
 /// The regular file at `path`, unless git would find nothing to read there.
-pub fn open(recorder: &Recorder, path: &Path) -> Result<Option<File>> {
+pub(crate) fn open(recorder: &Recorder, path: &Path) -> Result<Option<File>> {
     let open = || {
         let meta = recorder.reading(path).metadata()?;
         if meta.is_dir() || !meta.is_file() && path.canonicalize()? == Path::new("/dev/null") {
@@ -53,7 +53,7 @@ pub fn open(recorder: &Recorder, path: &Path) -> Result<Option<File>> {
 }
 
 /// The rest of `file`, which must be no longer than `most`.
-pub fn contents(file: &File, most: u64) -> io::Result<Vec<u8>> {
+pub(crate) fn contents(file: &File, most: u64) -> io::Result<Vec<u8>> {
     let too_large = || io::Error::other(format!("it is larger than {} MiB", most >> 20));
     let length = file.metadata()?.len();
     if length > most {
@@ -65,16 +65,16 @@ pub fn contents(file: &File, most: u64) -> io::Result<Vec<u8>> {
 }
 
 /// The contents of the file at `path`, if there is one.
-pub fn bytes(recorder: &Recorder, path: &Path, most: u64) -> Result<Option<Vec<u8>>> {
+pub(crate) fn bytes(recorder: &Recorder, path: &Path, most: u64) -> Result<Option<Vec<u8>>> {
     open(recorder, path)?.map(|file| naming(path, contents(&file, most))).transpose()
 }
 
 /// The same for a text, which can be in any encoding.
-pub fn text(recorder: &Recorder, path: &Path) -> Result<Option<Vec<u8>>> {
+pub(crate) fn text(recorder: &Recorder, path: &Path) -> Result<Option<Vec<u8>>> {
     bytes(recorder, path, MAX_TEXT_BYTES)
 }
 
-pub fn entries(recorder: &Recorder, dir: &Path) -> Result<Vec<DirEntry>> {
+pub(crate) fn entries(recorder: &Recorder, dir: &Path) -> Result<Vec<DirEntry>> {
     match recorder.reading(dir).read_dir() {
         Err(error) if is_absent(dir, &error) => Ok(Vec::new()),
         listed => naming(dir, listed.and_then(Iterator::collect)),
@@ -82,7 +82,7 @@ pub fn entries(recorder: &Recorder, dir: &Path) -> Result<Vec<DirEntry>> {
 }
 
 /// The real path that the pointer file `file` names.
-pub fn pointed_at(recorder: &Recorder, file: &Path) -> Result<Option<PathBuf>> {
+pub(crate) fn pointed_at(recorder: &Recorder, file: &Path) -> Result<Option<PathBuf>> {
     let Some(text) = text(recorder, file)? else { return Ok(None) };
     let mut target = text.strip_prefix(b"gitdir: ").unwrap_or(&text);
     while let [rest @ .., b'\n' | b'\r'] = target {
@@ -95,7 +95,7 @@ pub fn pointed_at(recorder: &Recorder, file: &Path) -> Result<Option<PathBuf>> {
 
 /// A path behind a closed directory is kept as it is, for protecting it to fail: a run could have
 /// closed that directory in order to open it again later.
-pub fn real_or_closed(recorder: &Recorder, path: &Path) -> Option<PathBuf> {
+pub(crate) fn real_or_closed(recorder: &Recorder, path: &Path) -> Option<PathBuf> {
     match recorder.reading(path).canonicalize() {
         Ok(real) => Some(real),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Some(path.to_owned()),

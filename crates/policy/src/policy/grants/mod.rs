@@ -1,0 +1,215 @@
+//! Turning the paths that profiles name into rules on real paths.
+
+mod expand;
+mod settle;
+
+use super::caller::Caller;
+use super::files::{Access, Rule};
+use super::globs::{Globber, could_be_opened_up};
+use super::links::WritableTrees;
+use super::paths::{Kind, Recorder, Resolved, Resolver, is_glob, is_within};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::profile::{Layer, Origin};
+use crate::text::quoted;
+use std::path::Path;
+use std::sync::Arc;
+
+struct Wanted {
+    at: Resolved,
+    access: Access,
+    origin: Origin,
+    optional: bool,
+}
+
+impl Wanted {
+    fn refusal(&self, cause: &str) -> Error {
+        ErrorKind::Policy.because(format!("{}: {} {cause}", self.origin, quoted(&self.at.path)))
+    }
+
+    fn rule(&self) -> Rule {
+        Rule { access: self.access, origin: self.origin.clone(), node: self.at.node }
+    }
+
+    /// What is wrong with granting this kind of file in this way.
+    fn misfit(&self) -> Option<&'static str> {
+        use {Access::*, Kind::Directory};
+        match (self.access, self.at.node.map(|node| node.kind)) {
+            _ if is_within(&self.at.path, "/proc".as_ref()) => {
+                Some("is in /proc, which is the run's own")
+            }
+            _ if self.at.path.as_os_str() == "/dev" && self.access != Deny => {
+                Some("is the run's own; name the devices in it that you mean")
+            }
+            (Deny | Protect, _) | (Scratch, None | Some(Directory)) => None,
+            (Scratch, _) => Some("is not a directory"),
+            (_, None) if is_glob(self.at.path.as_os_str()) => Some(
+                "does not exist; globs work only in `deny`, `protect` and [filesystem.optional]",
+            ),
+            (_, None) => Some("does not exist; create it, or list it in [filesystem.optional]"),
+            (Device, Some(Kind::Device | Directory)) | (Socket, Some(Kind::Socket)) => None,
+            (Device, _) => Some("is not a device"),
+            (Socket, _) => Some("is not a unix socket"),
+            (_, Some(Kind::Device)) => Some("is a device; grant it with --device or `devices`"),
+            (_, Some(Kind::Socket)) => {
+                Some("is a socket; grant it with --socket-path or `sockets`")
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Collects what is asked for, then settles it into [`Files`](super::Files).
+pub(crate) struct Grants<'a> {
+    pub caller: &'a Caller,
+    cwd: &'a Path,
+    pub recorder: &'a Recorder,
+    resolver: Resolver,
+    globber: Globber,
+    wanted: Vec<Wanted>,
+    /// Trees where a run, this one or an earlier one, may have planted a link.
+    untrusted: WritableTrees<'a>,
+    unmatched: Vec<Origin>,
+    /// Paths that no rule may leave more open than this.
+    reserved: Vec<Wanted>,
+}
+
+impl<'a> Grants<'a> {
+    pub(crate) fn new(caller: &'a Caller, cwd: &'a Path, recorder: &'a Recorder) -> Self {
+        let mut untrusted = WritableTrees::new(caller, recorder);
+        untrusted.add_workspace(cwd);
+        Self {
+            caller,
+            cwd,
+            recorder,
+            resolver: recorder.resolver(),
+            globber: Globber::new(recorder),
+            wanted: Vec::with_capacity(128),
+            untrusted,
+            unmatched: Vec::new(),
+            reserved: Vec::new(),
+        }
+    }
+
+    pub(crate) fn is_untrusted(&self, path: &Path) -> bool {
+        self.untrusted.contains(path)
+    }
+
+    pub(crate) fn add_layer(&mut self, layer: &Layer) -> Result<()> {
+        let listed = &layer.profile.filesystem;
+        let optional = &listed.optional;
+        for (key, access, entries) in [
+            ("filesystem.read", Access::Read, &listed.read),
+            ("filesystem.write", Access::Write, &listed.write),
+            ("filesystem.protect", Access::Protect, &listed.protect),
+            ("filesystem.deny", Access::Deny, &listed.deny),
+            ("filesystem.scratch", Access::Scratch, &listed.scratch),
+            ("filesystem.devices", Access::Device, &listed.devices),
+            ("filesystem.sockets", Access::Socket, &listed.sockets),
+            ("filesystem.optional.read", Access::Read, &optional.read),
+            ("filesystem.optional.write", Access::Write, &optional.write),
+            ("filesystem.optional.scratch", Access::Scratch, &optional.scratch),
+            ("filesystem.optional.devices", Access::Device, &optional.devices),
+            ("filesystem.optional.sockets", Access::Socket, &optional.sockets),
+        ] {
+            let optional = key.starts_with("filesystem.optional");
+            for (index, entry) in entries.iter().enumerate() {
+                let origin = layer.origin(key, index, entry);
+                let is_toolchain = access == Access::Read && origin.is_from("system");
+                let real = self.caller.real_home.as_ref().filter(|_| is_toolchain);
+                let real = real.and_then(|home| Some(home.join(entry.strip_prefix("~").ok()?)));
+                for path in self.expand(entry, access, optional, &origin)?.into_iter().chain(real) {
+                    self.add(&path, access, origin.clone(), optional)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Denies the credential stores of each other home that a grant would show.
+    pub(crate) fn deny_other_homes_credentials(&mut self, layers: &[Arc<Layer>]) -> Result<()> {
+        let mut homes = Vec::new();
+        for wanted in &self.wanted {
+            let is_directory = wanted.at.node.is_some_and(|node| node.kind == Kind::Directory);
+            let is_grant = matches!(wanted.access, Access::Read | Access::Write);
+            if is_grant && is_directory && !wanted.origin.is_from("system") {
+                homes.extend(self.caller.homes.around(&wanted.at.path, &mut self.resolver));
+            }
+        }
+        homes.retain(|home| *home != self.caller.home);
+        homes.sort();
+        homes.dedup();
+        for layer in layers.iter().filter(|it| it.origin("", 0, "").is_from("credentials")) {
+            for (index, entry) in layer.profile.filesystem.deny.iter().enumerate() {
+                let Ok(store) = entry.strip_prefix("~") else { continue };
+                for home in &homes {
+                    let origin = layer.origin("filesystem.deny", index, entry);
+                    self.add(&home.join(store), Access::Deny, origin, false)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks for `access` to the absolute `path`.
+    pub(crate) fn add(
+        &mut self,
+        path: &Path,
+        access: Access,
+        origin: Origin,
+        optional: bool,
+    ) -> Result<()> {
+        let restricts = matches!(access, Access::Deny | Access::Protect);
+        let at = match self.resolver.resolve(path) {
+            Ok(at) => at,
+            Err(_) if optional || restricts && !could_be_opened_up(path) => return Ok(()),
+            Err(error) if restricts && error.raw_os_error() == Some(libc::ELOOP) => return Ok(()),
+            Err(error) => return Err(error).or_refuse(ErrorKind::Policy, origin),
+        };
+        if optional && at.node.is_none() && access != Access::Scratch {
+            return Ok(());
+        }
+        // A directory called `.env` is often a Python environment rather than secrets.
+        let is_default =
+            access == Access::Deny && origin.is_built_in() && at.path.parent() == Some(self.cwd);
+        if is_default
+            && at.node.is_some_and(|node| node.kind == Kind::Directory)
+            && at.path.ends_with(".env")
+            && self.recorder.reading(&at.path.join("pyvenv.cfg")).exists()
+        {
+            return Ok(());
+        }
+        let wanted = Wanted { at, access, origin, optional };
+        match wanted.misfit() {
+            Some(_) if optional => return Ok(()),
+            Some(cause) => return Err(wanted.refusal(cause)),
+            None if access == Access::Write => self.untrusted.add(&wanted.at.path),
+            None => {}
+        }
+        self.wanted.push(wanted);
+        Ok(())
+    }
+
+    /// Keeps the absolute `path` protected or denied, whatever the profiles say.
+    pub(crate) fn reserve(
+        &mut self,
+        path: &Path,
+        access: Access,
+        reason: &'static str,
+    ) -> Result<()> {
+        let origin = Origin::implied(reason);
+        match self.resolver.resolve(path) {
+            Ok(at) => self.reserved.push(Wanted { at, access, origin, optional: true }),
+            Err(error) if self.is_untrusted(path) && could_be_opened_up(path) => {
+                return Err(error)
+                    .or_refuse(ErrorKind::Policy, format_args!("{origin}: {}", quoted(path)));
+            }
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Forgets every `deny` and `protect`.
+    pub(crate) fn drop_restrictions(&mut self) {
+        self.wanted.retain(|wanted| !matches!(wanted.access, Access::Deny | Access::Protect));
+    }
+}
