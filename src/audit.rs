@@ -92,9 +92,11 @@ impl Audit {
         let named = std::mem::take(labels).into_iter();
         *labels = named.map(|(name, value)| (scrubbed(name), scrubbed(value))).collect();
         let texts = argv.iter_mut().chain(cwd).chain(program.iter_mut().map(|it| &mut it.path));
-        texts.for_each(|text| scrubber.text(text));
-        (self.record.event, self.record.time) =
-            (event, humantime::format_rfc3339_millis(SystemTime::now()).to_string());
+        for text in texts {
+            scrubber.text(text);
+        }
+        self.record.event = event;
+        self.record.time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let line = stockade_policy::text::json(&self.record) + "\n";
         let written = self.file.lock().and_then(|()| self.append(&line)).and(self.file.unlock());
         written.or_refuse(
@@ -104,12 +106,17 @@ impl Audit {
     }
 
     fn append(&self, line: &str) -> io::Result<()> {
-        let (length, mut last) = (self.file.metadata()?.len(), *b"\n");
+        let length = self.file.metadata()?.len();
+        let mut last = *b"\n";
         if length > 0 {
             self.file.read_exact_at(&mut last, length - 1)?;
         }
         // A writer that was killed in mid-record spoils that record alone.
         let line = if last == *b"\n" { line } else { &format!("\n{line}") };
-        (&self.file).write_all(line.as_bytes()).inspect_err(|_| _ = self.file.set_len(length))
+        let written = (&self.file).write_all(line.as_bytes());
+        if written.is_err() {
+            let _ = self.file.set_len(length);
+        }
+        written
     }
 }

@@ -254,7 +254,10 @@ impl Child {
     pub fn wait_with_output(mut self) -> std::io::Result<Output> {
         let read = |pipe: Option<PipeReader>| {
             let mut bytes = Vec::new();
-            pipe.map_or(Ok(0), |mut pipe| pipe.read_to_end(&mut bytes)).map(|_| bytes)
+            if let Some(mut pipe) = pipe {
+                pipe.read_to_end(&mut bytes)?;
+            }
+            io::Result::Ok(bytes)
         };
         self.stdin = None;
         let errors = self.stderr.take();

@@ -3,7 +3,7 @@
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use std::collections::HashSet;
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -41,8 +41,8 @@ impl DiskMeter {
     /// The bytes below `dir`. A closed directory is left alone unless it could take that past
     /// `limit`: the run may be testing that it is closed.
     pub fn measure(&mut self, dir: &Path, limit: u64) -> io::Result<u64> {
-        let (growth, name) =
-            (self.growth(dir)?, std::ffi::CString::new(dir.as_os_str().as_encoded_bytes())?);
+        let growth = self.growth(dir)?;
+        let name = CString::new(dir.as_os_str().as_encoded_bytes())?;
         let mut walk = Walk::default();
         walk.enter(fs::CWD, &name, 0)?;
         if walk.found_closed && walk.total + growth >= limit {

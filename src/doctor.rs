@@ -1,11 +1,13 @@
 //! What this host can enforce, found by trying it, and the fix for each gap.
 
-use crate::report::Isolation;
+use crate::report::{Isolation, Report};
+use crate::sandbox::Sandbox;
 use crate::suite::World;
-use crate::suite::verify::{Outcome, Subject, verify};
+use crate::suite::verify::{self, Outcome, Subject};
 use serde::Serialize;
 use std::collections::BTreeMap;
-use stockade_policy::error::Result;
+use std::path::PathBuf;
+use stockade_policy::error::{Error, Result};
 use stockade_policy::profile::Guarantee;
 
 #[derive(Debug, Serialize)]
@@ -29,14 +31,18 @@ fn finding(name: &'static str, result: std::result::Result<String, String>) -> F
     Finding { name, available: result.is_ok(), detail: result.unwrap_or_else(|gap| gap), fix: None }
 }
 
+fn this_program() -> PathBuf {
+    std::env::current_exe().unwrap_or_default()
+}
+
+fn try_it(sandbox: &Sandbox) -> Report {
+    sandbox.command(this_program()).args(["probe", "nothing"]).output().report
+}
+
 pub fn diagnose() -> Result<Diagnosis> {
     let world = World::new()?;
-    let program = std::env::current_exe().unwrap_or_default();
     let mut sandbox = world.sandbox();
-    sandbox.read(&program);
-    let try_it = |sandbox: &crate::Sandbox| {
-        sandbox.command(&program).args(["probe", "nothing"]).output().report
-    };
+    sandbox.read(this_program());
     // Each refusal names one guarantee. Waiving it brings out the next.
     let mut gaps = BTreeMap::new();
     let report = loop {
@@ -49,56 +55,65 @@ pub fn diagnose() -> Result<Diagnosis> {
         gaps.insert(guarantee, error.clone());
         sandbox.without(guarantee);
     };
-    let watched = verify(&Subject::Policy(&sandbox))?;
-    let judge = |&guarantee: &Guarantee| {
-        let with = |outcome| {
-            watched.iter().filter(move |it| it.guarantee == guarantee && it.outcome == outcome)
-        };
-        let refusal = gaps.get(&guarantee);
-        let result = match (refusal, with(Outcome::Failed).next(), with(Outcome::Passed).count()) {
-            (Some(refusal), ..) => Err(refusal.without_fix().into()),
-            (_, Some(failed), _) => Err(format!("a probe could {}", failed.name)),
-            _ if !report.enforced.contains(&guarantee) => {
-                Err("these walls keep it only in part".into())
-            }
-            (.., 0) => Err("no probe was conclusive".into()),
-            (.., passed) => Ok(format!("{passed} denied of {passed} conclusive probes")),
-        };
-        Finding {
-            fix: refusal.and_then(|it| it.fix()).map(Into::into),
-            ..finding(guarantee.name(), result)
-        }
-    };
-    let guarantees = Guarantee::ALL.iter().map(judge).collect();
+    let watched = verify::verify(&Subject::Policy(&sandbox))?;
+    let guarantees =
+        Guarantee::ALL.iter().map(|it| judge(*it, gaps.get(it), &report, &watched)).collect();
 
     let mut features = Vec::new();
     #[cfg(target_os = "linux")]
     features.extend(linux::mechanisms(&sandbox)?);
-    let mut feature = |name,
-                       prepare: &dyn Fn(&mut crate::Sandbox) -> &mut crate::Sandbox,
-                       how: fn(&crate::Report) -> String| {
-        let report = try_it(prepare(&mut sandbox.clone()));
-        features.push(finding(
-            name,
-            report.error.as_ref().map_or_else(|| Ok(how(&report)), |error| Err(error.to_string())),
-        ));
-    };
-    let held = |report: &crate::Report| {
-        let by = report.limits.iter().map(|(limit, it)| {
-            format!("{limit}: {}", stockade_policy::text::json(&it.enforced_by).trim_matches('"'))
-        });
-        Vec::from_iter(by).join(", ")
-    };
-    feature("memory", &|sandbox| sandbox.memory(1 << 30), held);
-    feature("--stage", &|sandbox| sandbox.stage(world.root.join("stage")), |_| "works".into());
+    features.push(feature("memory", sandbox.clone().memory(1 << 30), enforcers));
+    let works = |_: &Report| "works".into();
+    features.push(feature("--stage", sandbox.clone().stage(world.root.join("stage")), works));
     world.add(".env", "decoy")?;
-    feature("deny .env", &|sandbox| sandbox, |_| "works".into());
+    features.push(feature("deny .env", &sandbox, works));
     Ok(Diagnosis { isolation: report.isolation, guarantees, features })
+}
+
+fn judge(
+    guarantee: Guarantee,
+    refusal: Option<&Error>,
+    report: &Report,
+    watched: &[verify::Finding],
+) -> Finding {
+    let with = |outcome| {
+        watched.iter().filter(move |it| it.guarantee == guarantee && it.outcome == outcome)
+    };
+    let passed = with(Outcome::Passed).count();
+    let result = if let Some(refusal) = refusal {
+        Err(refusal.without_fix().into())
+    } else if let Some(failed) = with(Outcome::Failed).next() {
+        Err(format!("a probe could {}", failed.name))
+    } else if !report.enforced.contains(&guarantee) {
+        Err("these walls keep it only in part".into())
+    } else if passed == 0 {
+        Err("no probe was conclusive".into())
+    } else {
+        Ok(format!("{passed} denied of {passed} conclusive probes"))
+    };
+    let fix = refusal.and_then(|it| it.fix()).map(Into::into);
+    Finding { fix, ..finding(guarantee.name(), result) }
+}
+
+/// Whether a command starts in `sandbox`.
+fn feature(name: &'static str, sandbox: &Sandbox, describe: fn(&Report) -> String) -> Finding {
+    let report = try_it(sandbox);
+    match &report.error {
+        Some(error) => finding(name, Err(error.to_string())),
+        None => finding(name, Ok(describe(&report))),
+    }
+}
+
+fn enforcers(report: &Report) -> String {
+    let by = report.limits.iter().map(|(limit, it)| {
+        format!("{limit}: {}", stockade_policy::text::json(&it.enforced_by).trim_matches('"'))
+    });
+    Vec::from_iter(by).join(", ")
 }
 
 #[cfg(target_os = "linux")]
 mod linux {
-    use super::{Finding, finding};
+    use super::{Finding, finding, this_program};
     use stockade_policy::error::Result;
     use stockade_policy::text::quoted;
 
@@ -138,12 +153,14 @@ mod linux {
             return format!("as root, run: sysctl {name}={value}");
         }
         // AppArmor reads these characters as a glob, even between quotes.
-        let program = std::env::current_exe().unwrap_or_default().to_string_lossy().into_owned();
-        let pattern: String = program
-            .chars()
-            .flat_map(|c| [r#"\"*?[]{}^@"#.contains(c).then_some('\\'), Some(c)])
-            .flatten()
-            .collect();
+        let program = this_program().to_string_lossy().into_owned();
+        let mut pattern = String::new();
+        for c in program.chars() {
+            if r#"\"*?[]{}^@"#.contains(c) {
+                pattern.push('\\');
+            }
+            pattern.push(c);
+        }
         let apparmor = format!(
             "where AppArmor restricts user namespaces, as on Ubuntu 24.04, save this as /etc/apparmor.d/stockade \
              and run `apparmor_parser -r /etc/apparmor.d/stockade` as root. Keep {} where only root can replace it.\n\

@@ -50,7 +50,9 @@ fn profile(input: &[u8]) -> bool {
     else {
         return false;
     };
-    profile.limits.values(u64::MAX).for_each(|(limit, value)| drop(limit.spell(value)));
+    for (limit, value) in profile.limits.values(u64::MAX) {
+        drop(limit.spell(value));
+    }
     let written = toml::to_string(&profile).expect("a profile can be written");
     assert_eq!(parse_toml("written", &written), Ok(profile));
     true

@@ -39,9 +39,9 @@ impl Job {
         let mut env = BTreeMap::<OsString, OsString>::new();
         if let Some(scratch) = scratch {
             env.extend(policy.env.scratch.iter().map(|name| (name.into(), scratch.into())));
-            env.extend(
-                policy.git_config_instead().map(|it| ("GIT_CONFIG_GLOBAL".into(), it.into())),
-            );
+            if let Some(config) = policy.git_config_instead() {
+                env.insert("GIT_CONFIG_GLOBAL".into(), config.into());
+            }
         }
         if let Some((address, is_only_way)) = proxy {
             let url = format!("http://{address}");
@@ -53,10 +53,11 @@ impl Job {
                 ("no_proxy", local),
                 ("NODE_USE_ENV_PROXY", "1"),
             ];
-            for (name, value) in settings.into_iter().filter(|_| is_only_way) {
-                env.extend(
-                    [name.to_owned(), name.to_uppercase()].map(|name| (name.into(), value.into())),
-                );
+            if is_only_way {
+                for (name, value) in settings {
+                    env.insert(name.into(), value.into());
+                    env.insert(name.to_uppercase().into(), value.into());
+                }
             }
         }
         env.extend(policy.env.variables.iter().map(|(name, it)| (name.clone(), it.value.clone())));

@@ -72,14 +72,14 @@ impl Lessons {
             let mut crowds = BTreeMap::<PathBuf, usize>::new();
             let parents =
                 self.0.keys().filter(|it| it.0 == key).filter_map(|it| Path::new(&it.1).parent());
-            parents.for_each(|dir| *crowds.entry(dir.into()).or_default() += 1);
-            for (dir, count) in crowds
-                .into_iter()
-                .filter(|(dir, count)| *count >= CROWD && may_be_whole(dir, policy))
-            {
-                self.0
-                    .entry((key, dir.to_string_lossy().into_owned()))
-                    .or_insert(format!("{count} paths in here"));
+            for dir in parents {
+                *crowds.entry(dir.into()).or_default() += 1;
+            }
+            for (dir, count) in crowds {
+                if count >= CROWD && may_be_whole(&dir, policy) {
+                    let grant = (key, dir.to_string_lossy().into_owned());
+                    self.0.entry(grant).or_insert(format!("{count} paths in here"));
+                }
             }
         }
         let all: BTreeSet<(&str, PathBuf)> =
@@ -110,41 +110,47 @@ impl Lessons {
                 toml::Value::Array(entries) => {
                     lines.entry(key).or_default().extend(entries.into_iter().map(|it| (it, "")))
                 }
-                scalar => _ = scalars.insert(key, scalar),
+                scalar => {
+                    scalars.insert(key, scalar);
+                }
             }
         });
         for ((key, value), reason) in &self.0 {
-            let relative = [(&policy.cwd, "./"), (&policy.caller.home, "~/")].into_iter().find_map(
-                |(dir, prefix)| {
-                    Some(format!("{prefix}{}", Path::new(value).strip_prefix(dir).ok()?.display()))
-                },
-            );
-            let port = value.parse::<i64>().ok().filter(|_| *key == "network.host_ports");
-            let value =
-                port.map_or_else(|| relative.unwrap_or(value.clone()).into(), toml::Value::from);
+            let value = match value.parse::<i64>() {
+                Ok(port) if *key == "network.host_ports" => port.into(),
+                _ => abbreviate(value, policy).into(),
+            };
             lines.entry((*key).into()).or_default().push((value, reason));
         }
         let comment = |text: &str| printable(text).replace('\n', "\\n");
         let mut text =
             format!("{HEADER} Read it before you trust it.\n# The command: {}\n", comment(command));
-        scalars.iter().for_each(|(key, value)| text += &format!("{key} = {value}\n"));
+        for (key, value) in &scalars {
+            text += &format!("{key} = {value}\n");
+        }
         for (key, entries) in
             lines.iter().filter(|(key, entries)| !entries.is_empty() || *key == "extends")
         {
             text += &format!("\n{key} = [\n");
             for (value, reason) in entries {
-                text += format!(
-                    "  {value},{}{}",
-                    if reason.is_empty() { "" } else { "  # " },
-                    comment(reason)
-                )
-                .trim_end();
+                let mark = if reason.is_empty() { "" } else { "  # " };
+                text += format!("  {value},{mark}{}", comment(reason)).trim_end();
                 text += "\n";
             }
             text += "]\n";
         }
         text
     }
+}
+
+/// `value` from `./` or `~/`, if it is a path below either.
+fn abbreviate(value: &str, policy: &Policy) -> String {
+    for (dir, prefix) in [(&policy.cwd, "./"), (&policy.caller.home, "~/")] {
+        if let Ok(rest) = Path::new(value).strip_prefix(dir) {
+            return format!("{prefix}{}", rest.display());
+        }
+    }
+    value.into()
 }
 
 /// Whether `path` is narrow enough to grant unasked: not a top-level directory, not one of home's

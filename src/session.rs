@@ -55,7 +55,7 @@ fn keep(
     let opened = Instant::now();
     let keeper = std::thread::Builder::new().spawn(move || {
         keep_limits(&instance, &stopped, opened, expiry);
-        instance.close(services);
+        services.close(&instance);
     })?;
     Ok((stop, keeper))
 }

@@ -82,52 +82,57 @@ fn name(path: &str) -> String {
 
 fn show(changes: &[Change]) {
     for change in changes {
-        let kind = match change.kind {
-            ChangeKind::Added => paint(GOOD, "added   "),
-            ChangeKind::Modified => paint(DOUBTFUL, "modified"),
-            ChangeKind::Deleted => paint(BAD, "deleted "),
-        };
-        let mut states: Vec<&str> =
-            [&change.before, &change.after].into_iter().flatten().map(String::as_str).collect();
-        states.dedup();
-        let is_special = change.after.as_deref() == Some("special file");
-        let marks = [
-            (change.diff.is_none(), ", binary or large"),
-            (change.conflict, ", CONFLICT"),
-            (change.protected && !is_special, ", protected: will not be applied"),
-            (is_special, ": will not be applied"),
-        ];
-        let marks: String =
-            marks.iter().filter(|(is_so, _)| *is_so).map(|(_, mark)| *mark).collect();
-        print::line(format_args!(
-            "{kind} {} {}",
-            name(&change.path),
-            paint(FAINT, format_args!("({}{marks})", states.join(" -> ")))
-        ));
+        show_summary(change);
     }
     print::line(format_args!("{} changed", changes.len()));
-    for (change, hunks) in changes
-        .iter()
-        .filter_map(|it| Some((it, it.diff.as_ref().filter(|hunks| !hunks.is_empty())?)))
-    {
-        let side = |prefix: &str, state: &Option<String>| {
-            let path = relative(&change.path);
-            state.as_ref().map_or("/dev/null".into(), |_| {
-                quoted(Path::new(prefix).join(path.strip_prefix("/").unwrap_or(path)))
-            })
-        };
-        print::line(format_args!(
-            "\n--- {}\n+++ {}",
-            side("a", &change.before),
-            side("b", &change.after)
-        ));
-        for line in hunks.split_terminator('\n') {
-            print::line(match line.as_bytes().first() {
-                Some(b'+') => paint(GOOD, line),
-                Some(b'-') => paint(BAD, line),
-                Some(b'@') => paint(FAINT, line),
-                _ => plain(line),
-            });
-        }
+    for change in changes {
+        show_hunks(change);
+    }
+}
+
+fn show_summary(change: &Change) {
+    let kind = match change.kind {
+        ChangeKind::Added => paint(GOOD, "added   "),
+        ChangeKind::Modified => paint(DOUBTFUL, "modified"),
+        ChangeKind::Deleted => paint(BAD, "deleted "),
+    };
+    let mut states: Vec<&str> =
+        [&change.before, &change.after].into_iter().flatten().map(String::as_str).collect();
+    states.dedup();
+    let is_special = change.after.as_deref() == Some("special file");
+    let marks = [
+        (change.diff.is_none(), ", binary or large"),
+        (change.conflict, ", CONFLICT"),
+        (change.protected && !is_special, ", protected: will not be applied"),
+        (is_special, ": will not be applied"),
+    ];
+    let marks: String = marks.iter().filter(|(is_so, _)| *is_so).map(|(_, mark)| *mark).collect();
+    print::line(format_args!(
+        "{kind} {} {}",
+        name(&change.path),
+        paint(FAINT, format_args!("({}{marks})", states.join(" -> ")))
+    ));
+}
+
+fn show_hunks(change: &Change) {
+    let Some(hunks) = change.diff.as_ref().filter(|hunks| !hunks.is_empty()) else { return };
+    let side = |prefix: &str, state: &Option<String>| {
+        let path = relative(&change.path);
+        state.as_ref().map_or("/dev/null".into(), |_| {
+            quoted(Path::new(prefix).join(path.strip_prefix("/").unwrap_or(path)))
+        })
+    };
+    print::line(format_args!(
+        "\n--- {}\n+++ {}",
+        side("a", &change.before),
+        side("b", &change.after)
+    ));
+    for line in hunks.split_terminator('\n') {
+        print::line(match line.as_bytes().first() {
+            Some(b'+') => paint(GOOD, line),
+            Some(b'-') => paint(BAD, line),
+            Some(b'@') => paint(FAINT, line),
+            _ => plain(line),
+        });
     }
 }

@@ -29,7 +29,8 @@ impl Check {
             print::line(plain(stockade_policy::plan::seatbelt::emit(&policy.0)?.trim_end()));
             return Ok(0);
         }
-        let (lines, warnings) = (policy.lines(), policy.warnings());
+        let lines = policy.lines();
+        let warnings = policy.warnings();
         if self.json {
             let cwd = policy.working_directory().to_string_lossy();
             print::json(
@@ -45,7 +46,9 @@ impl Check {
                 paint(FAINT, format_args!("# {}", line.origin))
             ));
         }
-        warnings.iter().for_each(|warning| tell(DOUBTFUL, format_args!("warning: {warning}")));
+        for warning in &warnings {
+            tell(DOUBTFUL, format_args!("warning: {warning}"));
+        }
         Ok(0)
     }
 }
@@ -76,7 +79,8 @@ pub struct Why {
 impl Why {
     pub fn main(self) -> Result<u8> {
         let policy = self.policy.sandbox().as_enforced_here()?;
-        let (target, text) = (Path::new(&self.target), self.target.to_string_lossy());
+        let target = Path::new(&self.target);
+        let text = self.target.to_string_lossy();
         let of_path = |operation, path: &Path| {
             policy.judge_path(operation, path).or_refuse(ErrorKind::Usage, quoted(path))
         };
@@ -107,7 +111,9 @@ impl Why {
                 quoted(&verdict.target),
                 plain(&verdict.rule)
             ));
-            verdict.hint.iter().for_each(|hint| print::line(format_args!("allow it with {hint}")));
+            if let Some(hint) = &verdict.hint {
+                print::line(format_args!("allow it with {hint}"));
+            }
         }
         Ok((!verdict.allowed).into())
     }
@@ -117,23 +123,27 @@ pub fn doctor(json: bool) -> Result<u8> {
     let diagnosis = crate::doctor::diagnose()?;
     if json {
         print::json(&diagnosis);
-    }
-    for finding in diagnosis.guarantees.iter().chain(&diagnosis.features).filter(|_| !json) {
-        let mark = if finding.available { paint(GOOD, "yes") } else { paint(BAD, "no ") };
-        let fix = finding.fix.iter().map(|fix| format!("\ncure: {fix}"));
-        let detail: String = [finding.detail.clone()].into_iter().chain(fix).collect();
-        print::line(format_args!(
-            "{mark} {:11} {}",
-            finding.name,
-            plain(detail.replace('\n', "\n                "))
-        ));
+    } else {
+        for finding in diagnosis.guarantees.iter().chain(&diagnosis.features) {
+            let mark = if finding.available { paint(GOOD, "yes") } else { paint(BAD, "no ") };
+            let mut detail = finding.detail.clone();
+            if let Some(fix) = &finding.fix {
+                detail += &format!("\nfix: {fix}");
+            }
+            print::line(format_args!(
+                "{mark} {:11} {}",
+                finding.name,
+                plain(detail.replace('\n', "\n                "))
+            ));
+        }
     }
     Ok(diagnosis.guarantees.iter().any(|finding| !finding.available).into())
 }
 
 pub fn pin(programs: &[OsString]) -> Result<u8> {
     let mut bare = Sandbox::new();
-    (bare.rules().extends, bare.rules().env.pass) = (Some(Vec::new()), vec!["PATH".into()]);
+    bare.rules().extends = Some(Vec::new());
+    bare.rules().env.pass = vec!["PATH".into()];
     let policy = bare.check()?;
     let pins = programs.iter().map(|name| policy.pin(name)).collect::<Result<BTreeMap<_, _>>>()?;
     let fragment = toml::to_string(&BTreeMap::from([("exec", BTreeMap::from([("pins", pins)]))]));
@@ -153,10 +163,9 @@ pub fn profiles(wanted: Option<&str>) -> Result<u8> {
     let Some(wanted) = wanted else {
         for (name, text) in &all {
             let comment: Vec<_> = text.lines().map_while(|line| line.strip_prefix("# ")).collect();
-            print::line(plain(format_args!(
-                "{name:12} {}",
-                comment.join(" ").split_inclusive(". ").next().unwrap_or("").trim()
-            )));
+            let comment = comment.join(" ");
+            let first_sentence = comment.split_inclusive(". ").next().unwrap_or("").trim();
+            print::line(plain(format_args!("{name:12} {first_sentence}")));
         }
         return Ok(0);
     };
@@ -165,6 +174,8 @@ pub fn profiles(wanted: Option<&str>) -> Result<u8> {
         ErrorKind::Usage
             .because(format!("no profile is called {}; did you mean `{meant}`?", quoted(wanted)))
     })?;
-    text.lines().for_each(|line| print::line(plain(line)));
+    for line in text.lines() {
+        print::line(plain(line));
+    }
     Ok(0)
 }

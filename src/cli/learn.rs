@@ -67,7 +67,8 @@ impl Learn {
                 quoted(&self.output)
             )));
         }
-        let (given, base) = (self.policy.sandbox(), self.base()?);
+        let given = self.policy.sandbox();
+        let base = self.base()?;
         let policy = given.check()?.0;
         let command = Vec::from_iter(self.argv.iter().map(quoted)).join(" ");
         let save = |lessons: &Lessons| {
@@ -77,7 +78,8 @@ impl Learn {
                 .or_refuse(ErrorKind::Setup, quoted(&self.output))
                 .map(|()| text)
         };
-        let (mut lessons, mut worked) = (Lessons::default(), false);
+        let mut lessons = Lessons::default();
+        let mut worked = false;
         for _ in 0..MAX_RUNS {
             // What runs is the very profile that has been written.
             let mut sandbox = given.clone();
@@ -86,16 +88,18 @@ impl Learn {
                 .layer("learned", parse_toml("learned", &save(&lessons)?)?)
                 .keep_from_commands(&self.output);
             let mut command = sandbox.explain(true).command(&self.argv[0]);
-            self.policy.sha256.into_iter().for_each(|digest| _ = command.sha256(digest));
+            if let Some(digest) = self.policy.sha256 {
+                command.sha256(digest);
+            }
             let mut report = command.args(&self.argv[1..]).forward_signals().status();
             let before = lessons.clone();
             lessons.learn(&report, &policy);
             worked = report.success();
             let new: Vec<_> =
                 lessons.0.iter().filter(|(grant, _)| !before.0.contains_key(grant)).collect();
-            new.iter().for_each(|((key, value), reason)| {
-                tell(DOUBTFUL, format_args!("grant {key} {}  ({reason})", quoted(value)))
-            });
+            for ((key, value), reason) in &new {
+                tell(DOUBTFUL, format_args!("grant {key} {}  ({reason})", quoted(value)));
+            }
             if worked {
                 lessons.narrow_hosts(&report);
             } else if new.is_empty() || report.signal == Some(libc::SIGINT) {
@@ -107,12 +111,12 @@ impl Learn {
             break;
         }
         save(&lessons)?;
-        let verdict =
-            if worked { "" } else { "; the command has not yet been seen to work with it" };
-        tell(
-            if worked { GOOD } else { DOUBTFUL },
-            format_args!("wrote {}{verdict}", quoted(&self.output)),
-        );
+        let wrote = format!("wrote {}", quoted(&self.output));
+        if worked {
+            tell(GOOD, wrote);
+        } else {
+            tell(DOUBTFUL, wrote + "; the command has not yet been seen to work with it");
+        }
         Ok((!worked).into())
     }
 }

@@ -85,7 +85,9 @@ impl Cli {
             Self::Completions { shell } => generated(|text| {
                 clap_complete::generate(shell, &mut Self::command(), "stockade", text)
             }),
-            Self::Man => generated(|text| _ = manual(text)),
+            Self::Man => generated(|text| {
+                let _ = manual(text);
+            }),
         }
     }
 }

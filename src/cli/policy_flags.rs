@@ -90,24 +90,31 @@ impl PolicyFlags {
     pub fn rules(&self) -> Profile {
         let mut rules = Profile::default();
         let Profile { filesystem, network, limits, .. } = &mut rules;
-        (filesystem.read, filesystem.write) = (self.read.clone(), self.write.clone());
-        (filesystem.deny, filesystem.protect) = (self.deny.clone(), self.protect.clone());
-        (filesystem.devices, filesystem.sockets) = (self.device.clone(), self.socket_path.clone());
-        (network.allow, network.private) = (self.allow_host.clone(), self.allow_private.clone());
-        (network.host_ports, network.publish) = (self.host_port.clone(), self.publish.clone());
-        (limits.timeout, limits.memory) = (self.timeout, self.memory);
-        (limits.processes, limits.output) = (self.processes, self.max_output);
+        filesystem.read = self.read.clone();
+        filesystem.write = self.write.clone();
+        filesystem.deny = self.deny.clone();
+        filesystem.protect = self.protect.clone();
+        filesystem.devices = self.device.clone();
+        filesystem.sockets = self.socket_path.clone();
+        network.allow = self.allow_host.clone();
+        network.private = self.allow_private.clone();
+        network.host_ports = self.host_port.clone();
+        network.publish = self.publish.clone();
+        limits.timeout = self.timeout;
+        limits.memory = self.memory;
+        limits.processes = self.processes;
+        limits.output = self.max_output;
         rules.exec.allow = Some(self.allow_exec.clone()).filter(|listed| !listed.is_empty());
         rules.syscalls.allow = self.allow_syscall.clone();
-        rules.without = self
-            .without
-            .iter()
-            .copied()
-            .chain(self.net.as_ref().map(|_| Guarantee::Network))
-            .collect();
+        rules.without = self.without.clone();
+        if self.net.is_some() {
+            rules.without.push(Guarantee::Network);
+        }
         for entry in &self.env {
             match entry.split_once('=') {
-                Some((name, value)) => _ = rules.env.set.insert(name.into(), value.into()),
+                Some((name, value)) => {
+                    rules.env.set.insert(name.into(), value.into());
+                }
                 None => rules.env.pass.push(entry.clone()),
             }
         }
@@ -116,9 +123,15 @@ impl PolicyFlags {
 
     pub fn sandbox(&self) -> Sandbox {
         let mut sandbox = Sandbox::new();
-        self.profile.iter().for_each(|profile| _ = sandbox.profile(profile));
-        self.ceiling.iter().for_each(|profile| _ = sandbox.ceiling(profile));
-        self.cwd.iter().for_each(|dir| _ = sandbox.current_dir(dir));
+        for profile in &self.profile {
+            sandbox.profile(profile);
+        }
+        for profile in &self.ceiling {
+            sandbox.ceiling(profile);
+        }
+        if let Some(dir) = &self.cwd {
+            sandbox.current_dir(dir);
+        }
         sandbox.layer("command line", self.rules());
         sandbox
     }

@@ -3,6 +3,7 @@
 use crate::supervise::IS_ASKING;
 use clap::builder::styling::{AnsiColor, Style};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::termios::{self, OutputModes, QueueSelector};
 use std::fmt::Display;
 use std::io::{IsTerminal, Read, Write};
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,10 +16,8 @@ pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
 pub const FAINT: Style = Style::new().dimmed();
 
 fn paint_for(stream: &impl IsTerminal, style: Style, text: impl Display) -> String {
-    let is_set =
-        |name, is_off: fn(&str) -> bool| std::env::var(name).is_ok_and(|value| is_off(&value));
-    let is_plain =
-        is_set("NO_COLOR", |value| !value.is_empty()) || is_set("TERM", |value| value == "dumb");
+    let is_plain = std::env::var("NO_COLOR").is_ok_and(|value| !value.is_empty())
+        || std::env::var("TERM").is_ok_and(|value| value == "dumb");
     let style = if stream.is_terminal() && !is_plain { style } else { Style::new() };
     format!("{style}{}{style:#}", printable(&text.to_string()))
 }
@@ -45,8 +44,8 @@ pub fn json(value: &impl serde::Serialize) {
 pub fn tell(style: Style, message: impl Display) {
     let mut errors = std::io::stderr();
     // During a run the terminal may be raw, and then a newline does not return the cursor.
-    let is_raw = rustix::termios::tcgetattr(&errors)
-        .is_ok_and(|it| !it.output_modes.contains(rustix::termios::OutputModes::OPOST));
+    let is_raw =
+        termios::tcgetattr(&errors).is_ok_and(|it| !it.output_modes.contains(OutputModes::OPOST));
     let text = format!(
         "{} {}{}\n",
         paint_for(&errors, style, "stockade:"),
@@ -56,28 +55,27 @@ pub fn tell(style: Style, message: impl Display) {
     let _ = errors.write_all(text.as_bytes());
 }
 
-/// Asks on the terminal. No terminal, or silence for `patience`, means no.
-pub fn confirm(question: impl Display, patience: Option<Duration>) -> bool {
+/// Asks on the terminal. No terminal, or silence for `timeout`, means no.
+pub fn confirm(question: impl Display, timeout: Option<Duration>) -> bool {
     let ask = || {
         let mut terminal = std::fs::File::options().read(true).write(true).open("/dev/tty")?;
         // What was typed before the question is not an answer to it.
-        rustix::termios::tcflush(&terminal, rustix::termios::QueueSelector::IFlush)?;
+        termios::tcflush(&terminal, QueueSelector::IFlush)?;
         write!(
             terminal,
             "{} {} [y/N] ",
             paint_for(&terminal, DOUBTFUL, "stockade:"),
             plain(question)
         )?;
-        let (mut typed, patience) = ([0; 256], patience.and_then(|it| Timespec::try_from(it).ok()));
-        let has_answer = poll(&mut [PollFd::new(&terminal, PollFlags::IN)], patience.as_ref())? > 0;
+        let mut typed = [0; 256];
+        let timeout = timeout.and_then(|it| Timespec::try_from(it).ok());
+        let has_answer = poll(&mut [PollFd::new(&terminal, PollFlags::IN)], timeout.as_ref())? > 0;
         let length = if has_answer { terminal.read(&mut typed)? } else { 0 };
         if !typed[..length].ends_with(b"\n") {
             terminal.write_all(b"\r\n")?;
         }
-        std::io::Result::Ok(matches!(
-            &*typed[..length].trim_ascii().to_ascii_lowercase(),
-            b"y" | b"yes"
-        ))
+        let answer = typed[..length].trim_ascii().to_ascii_lowercase();
+        std::io::Result::Ok(matches!(&*answer, b"y" | b"yes"))
     };
     IS_ASKING.store(true, Relaxed);
     let answer = ask();

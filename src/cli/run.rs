@@ -2,13 +2,15 @@
 
 use super::policy_flags::PolicyFlags;
 use super::print::{BAD, DOUBTFUL, confirm, tell};
-use crate::Report;
 use crate::platform::Prefork;
+use crate::{Limit, Report};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::is_often_probed;
 use stockade_policy::text::{json, quoted};
 
 const MOST_TOLD: usize = 10;
@@ -81,25 +83,23 @@ impl RunArgs {
             }
             _ => None,
         };
-        if let Some(file) =
-            destination.as_ref().filter(|file| file.metadata().is_ok_and(|it| it.is_file()))
+        if let Some(file) = &destination
+            && file.metadata().is_ok_and(|it| it.is_file())
         {
-            let by_descriptor = || {
-                std::fs::read_link(format!(
-                    "/proc/self/fd/{}",
-                    std::os::fd::AsRawFd::as_raw_fd(file)
-                ))
-                .ok()
-            };
-            by_descriptor()
-                .or(self.report)
-                .into_iter()
-                .filter(|path| path.exists())
-                .for_each(|path| _ = sandbox.keep_from_commands(path));
+            let by_descriptor = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+            if let Some(path) = by_descriptor.ok().or(self.report)
+                && path.exists()
+            {
+                sandbox.keep_from_commands(path);
+            }
         }
         sandbox.explain(self.explain).on_refused_destination(|denial| tell(DOUBTFUL, denial));
-        self.stage.iter().for_each(|dir| _ = sandbox.stage(dir));
-        self.audit.iter().for_each(|file| _ = sandbox.audit(file));
+        if let Some(dir) = &self.stage {
+            sandbox.stage(dir);
+        }
+        if let Some(file) = &self.audit {
+            sandbox.audit(file);
+        }
         if self.ask {
             sandbox.approve_with(|target| {
                 confirm(
@@ -112,8 +112,12 @@ impl RunArgs {
         if let Some(prefork) = prefork {
             command.prefork(prefork);
         }
-        self.policy.sha256.into_iter().for_each(|digest| _ = command.sha256(digest));
-        self.label.iter().for_each(|(name, value)| _ = command.label(name, value));
+        if let Some(digest) = self.policy.sha256 {
+            command.sha256(digest);
+        }
+        for (name, value) in &self.label {
+            command.label(name, value);
+        }
         command.args(&self.argv[1..]).scrub_output(self.scrub).forward_signals();
         let report = match command.launch_inheriting() {
             Ok(launched) => {
@@ -138,10 +142,22 @@ pub fn summarise(report: &Report) {
     if let Some(error) = &report.error {
         return tell(BAD, error);
     }
+    tell_denials(report);
+    for note in &report.notes {
+        tell(DOUBTFUL, note);
+    }
+    if let Some(limit) = report.limit {
+        tell_limit(report, limit);
+    }
+}
+
+fn tell_denials(report: &Report) {
     // Refused destinations were told as they happened.
     let untold = report.denials.iter().filter(|denial| !denial.is_destination());
     let (probes, denials): (Vec<_>, Vec<_>) = untold.partition(|denial| denial.probe);
-    denials.iter().take(MOST_TOLD).for_each(|denial| tell(DOUBTFUL, denial));
+    for denial in denials.iter().take(MOST_TOLD) {
+        tell(DOUBTFUL, denial);
+    }
     if denials.len() > MOST_TOLD {
         tell(
             DOUBTFUL,
@@ -149,32 +165,30 @@ pub fn summarise(report: &Report) {
         );
     }
     if denials.is_empty() && !report.success() {
-        probes
+        let unusual = probes
             .iter()
-            .filter(|it| {
-                it.hint.is_some() && !stockade_policy::is_often_probed(it.operation, &it.target)
-            })
-            .take(3)
-            .for_each(|probe| tell(DOUBTFUL, format_args!("perhaps harmless: {probe}")));
+            .filter(|it| it.hint.is_some() && !is_often_probed(it.operation, &it.target));
+        for probe in unusual.take(3) {
+            tell(DOUBTFUL, format_args!("perhaps harmless: {probe}"));
+        }
     }
-    report.notes.iter().for_each(|note| tell(DOUBTFUL, note));
-    if let Some((limit, record)) =
-        report.limit.and_then(|limit| Some((limit, report.limits.get(&limit)?)))
-    {
-        let how = record.enforced_by.describe();
-        let is_bytes = matches!(limit, crate::Limit::Memory) && record.value < 1 << 20;
-        let unit = if is_bytes { "; a size with no unit is in bytes" } else { "" };
-        let killed = match report.killed {
-            0 => String::new(),
-            1 => "; 1 process had to be killed".into(),
-            count => format!("; {count} processes had to be killed"),
-        };
-        tell(
-            BAD,
-            format_args!(
-                "the run exceeded its {limit} limit of {} (held by {how}){unit}{killed}",
-                limit.spell(record.value)
-            ),
-        );
-    }
+}
+
+fn tell_limit(report: &Report, limit: Limit) {
+    let Some(record) = report.limits.get(&limit) else { return };
+    let how = record.enforced_by.describe();
+    let is_bytes = limit == Limit::Memory && record.value < 1 << 20;
+    let unit = if is_bytes { "; a size with no unit is in bytes" } else { "" };
+    let killed = match report.killed {
+        0 => String::new(),
+        1 => "; 1 process had to be killed".into(),
+        count => format!("; {count} processes had to be killed"),
+    };
+    tell(
+        BAD,
+        format_args!(
+            "the run exceeded its {limit} limit of {} (held by {how}){unit}{killed}",
+            limit.spell(record.value)
+        ),
+    );
 }

@@ -4,7 +4,7 @@ use super::policy_flags::PolicyFlags;
 use super::print::{self, BAD, DOUBTFUL, FAINT, GOOD, paint, plain};
 use super::run::create_record;
 use crate::suite::verify::{Outcome, Subject, verify};
-use crate::suite::{cases, junit};
+use crate::suite::{cases, junit, run_all};
 use serde_json::json;
 use std::io::Write;
 use std::num::NonZeroUsize;
@@ -32,9 +32,10 @@ impl Verify {
         let findings = match &self.against {
             Some(prefix) => {
                 let words = shlex::split(prefix).filter(|words| !words.is_empty());
-                verify(&Subject::Prefix(words.ok_or_else(|| {
+                let words = words.ok_or_else(|| {
                     ErrorKind::Usage.because("--against is empty or has an open quote")
-                })?))?
+                })?;
+                verify(&Subject::Prefix(words))?
             }
             None => verify(&Subject::Policy(&self.policy.sandbox()))?,
         };
@@ -103,7 +104,7 @@ impl Test {
         let xml = self.junit.as_deref().map(create_record).transpose()?;
         let jobs =
             self.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
-        let results = cases::run_all(&chosen, jobs, |case| match &case.failure {
+        let results = run_all(&chosen, jobs, |case| match &case.failure {
             _ if self.json => {}
             None => print::line(format_args!("{} {}", paint(GOOD, "passed"), plain(&case.name))),
             Some(why) => print::line(format_args!(
@@ -115,9 +116,10 @@ impl Test {
         })?;
         let failed = results.iter().filter(|case| !case.passed).count();
         let passed = results.len() - failed;
-        match self.json {
-            true => print::json(&json!({ "passed": passed, "failed": failed, "cases": results })),
-            false => print::line(format_args!("{passed} passed, {failed} failed")),
+        if self.json {
+            print::json(&json!({ "passed": passed, "failed": failed, "cases": results }));
+        } else {
+            print::line(format_args!("{passed} passed, {failed} failed"));
         }
         if let Some(mut file) = xml {
             file.write_all(junit::render(&results).as_bytes())

@@ -46,8 +46,8 @@ impl SandboxHandle {
         job: &Job,
         control: UnixStream,
     ) -> Result<Monitor<'_>> {
-        let (arguments, environment) =
-            (self.arguments(policy, job)?, self.environment(policy, job)?);
+        let arguments = self.arguments(policy, job)?;
+        let environment = self.environment(policy, job)?;
         check(&job.program).map_err(|error| policy.exec_failure(&job.program, error))?;
         let prepare = || {
             let [input, output, errors] = job.streams.each_ref().map(|stream| self.open(stream));
@@ -70,12 +70,10 @@ impl SandboxHandle {
     fn open(&self, stream: &Stream) -> io::Result<OwnedFd> {
         match (stream, &self.terminal) {
             (Stream::Descriptor(fd), _) | (Stream::Terminal, Some(fd)) => fd.try_clone(),
-            _ => File::options()
-                .read(true)
-                .write(true)
-                .open("/dev/null")?
-                .as_fd()
-                .try_clone_to_owned(),
+            _ => {
+                let null = File::options().read(true).write(true).open("/dev/null")?;
+                null.as_fd().try_clone_to_owned()
+            }
         }
     }
 

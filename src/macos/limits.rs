@@ -8,8 +8,7 @@ use crate::sys::darwin::{self, Usage};
 use rustix::process::{Resource, Rlimit};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
-use stockade_jail::sys::Rusage;
-use stockade_jail::sys::lock;
+use stockade_jail::sys::{Rusage, lock};
 use stockade_policy::Policy;
 use stockade_policy::plan::Enforcer;
 use stockade_policy::profile::Limit;
@@ -20,7 +19,7 @@ const LATEST: Duration = Duration::from_millis(250);
 
 pub fn rlimits(policy: &Policy) -> Vec<(Resource, Rlimit)> {
     // All else that the user runs counts too, of which the machine's total is an upper bound.
-    let others = || 2 * darwin::all_pids(&mut Mark::room()).len() as u64;
+    let others = || 2 * darwin::all_pids(&mut Mark::buffer()).len() as u64;
     stockade_policy::plan::rlimits(
         policy,
         0,
@@ -50,7 +49,7 @@ impl CpuMeter {
         let before = std::mem::replace(&mut self.living, living);
         let gone = before.iter().filter(|(key, _)| !self.living.contains_key(key));
         self.departed += gone.map(|(_, used)| used).sum::<u64>();
-        // One that came and went between two looks shows only in its parent's count.
+        // One that came and went between two samples shows only in its parent's count.
         let reaped: u64 = members.iter().map(|(_, it)| it.children_cpu_us).sum();
         (self.living.values().sum::<u64>() + reaped.max(self.departed)) / 1000
     }
@@ -74,7 +73,7 @@ impl SandboxHandle {
 
     fn usages(&self) -> Vec<(i32, Usage)> {
         let with_usage = |pid| Some((pid, darwin::usage(pid)?));
-        self.mark.bearers(&mut Mark::room()).filter_map(with_usage).collect()
+        self.mark.bearers(&mut Mark::buffer()).filter_map(with_usage).collect()
     }
 
     /// The sandbox's live processes.
@@ -94,15 +93,14 @@ impl SandboxHandle {
 
     /// `departed` processes have just ended, and count as if they had not.
     pub fn sample(&self, policy: &Policy, departed: u64) -> std::io::Result<Sample> {
-        let (began, members, mut meter) = (Instant::now(), self.usages(), lock(&self.meter));
+        let began = Instant::now();
+        let members = self.usages();
+        let mut meter = lock(&self.meter);
         let memory = members.iter().map(|(_, it)| it.footprint).sum();
         meter.peak_memory = meter.peak_memory.max(memory);
         let mut sample = Sample::new(self.first_sample(policy));
-        sample.compare(
-            policy,
-            Limit::Processes,
-            members.iter().map(|(_, it)| it.threads).sum::<u64>() + departed,
-        );
+        let threads: u64 = members.iter().map(|(_, it)| it.threads).sum();
+        sample.compare(policy, Limit::Processes, threads + departed);
         sample.compare(policy, Limit::Memory, memory);
         sample.compare(policy, Limit::Cpu, meter.cpu.read(&members));
         if let Some((dir, limit)) = self.scratch_directory().zip(policy.limit(Limit::ScratchSize)) {
@@ -115,7 +113,7 @@ impl SandboxHandle {
 
     /// Judges a command that has ended, by what it had `used` when it was reaped.
     pub fn last_sample(&self, policy: &Policy, used: &Rusage) -> Totals {
-        let last = (!self.setup.is_for_session).then(|| self.sample(policy, 0).ok()).flatten();
+        let last = if self.setup.is_for_session { None } else { self.sample(policy, 0).ok() };
         let mut sample = last.unwrap_or(Sample::new(LATEST));
         sample.compare(policy, Limit::Cpu, used.cpu_us / 1000);
         let peak_memory = policy.limit(Limit::Memory).map(|_| lock(&self.meter).peak_memory);

@@ -28,13 +28,13 @@ impl Mark {
         Self { name, allowed, refused }
     }
 
-    /// Room for [`Self::bearers`], made beforehand so that it need not allocate.
-    pub fn room() -> Vec<i32> {
+    /// A buffer for [`Self::bearers`], made beforehand so that it need not allocate.
+    pub fn buffer() -> Vec<i32> {
         vec![0; darwin::MOST_PIDS]
     }
 
-    pub fn bearers(&self, room: &mut [i32]) -> impl Iterator<Item = i32> {
-        darwin::all_pids(room).iter().copied().filter(|&pid| self.is_on(pid))
+    pub fn bearers(&self, buffer: &mut [i32]) -> impl Iterator<Item = i32> {
+        darwin::all_pids(buffer).iter().copied().filter(|&pid| self.is_on(pid))
     }
 
     fn is_on(&self, pid: i32) -> bool {
@@ -61,7 +61,8 @@ fn try_a_mark() -> io::Result<bool> {
         r#"(version 1) (allow default) (deny mach-lookup) (allow mach-lookup (global-name "{}"))"#,
         mark.name
     );
-    let ((input, mut to_cat), (mut from_cat, output)) = (io::pipe()?, io::pipe()?);
+    let (input, mut to_cat) = io::pipe()?;
+    let (mut from_cat, output) = io::pipe()?;
     to_cat.write_all(b"\n")?;
     let cat = Command::new(SANDBOX_EXEC)
         .args(["-p", &profile, "/bin/cat"])
@@ -73,7 +74,7 @@ fn try_a_mark() -> io::Result<bool> {
     // Once the byte has come back, the profile is in force.
     let works = from_cat
         .read_exact(&mut [0])
-        .map(|()| mark.bearers(&mut Mark::room()).eq([cat.id() as i32]));
+        .map(|()| mark.bearers(&mut Mark::buffer()).eq([cat.id() as i32]));
     drop(to_cat);
     let said = cat.wait_with_output().map(|output| output.stderr).unwrap_or_default();
     works.map_err(|_| io::Error::other(String::from_utf8_lossy(&said).trim()))

@@ -22,10 +22,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
-use stockade_jail::Reach;
-use stockade_jail::channel;
-use stockade_jail::sys;
 use stockade_jail::sys::lock;
+use stockade_jail::{Reach, channel, sys};
 use stockade_policy::error::{Context, ErrorKind, Result};
 use stockade_policy::plan::seatbelt::{self, Surroundings};
 use stockade_policy::plan::{Setup, cannot_keep};
@@ -108,7 +106,9 @@ impl SandboxHandle {
         }
         let (handle, fds) = Self::start(policy, setup, first)
             .or_refuse(ErrorKind::Setup, "the sandbox could not be built")?;
-        first.map_or(Ok(()), |job| handle.spawn(policy, job))?;
+        if let Some(job) = first {
+            handle.spawn(policy, job)?;
+        }
         Ok((handle, fds))
     }
 
@@ -119,22 +119,25 @@ impl SandboxHandle {
     ) -> io::Result<(Self, SandboxFds)> {
         let mark = Mark::new();
         let mut surroundings = Surroundings { mark: mark.name.clone(), ..Surroundings::default() };
-        let (mut fds, mut terminal) = (SandboxFds::default(), None);
+        let mut fds = SandboxFds::default();
+        let mut terminal = None;
         if seatbelt::needs_proxy(policy, setup) {
             let listener = fds.proxy.insert(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
             surroundings.proxy_port = Some(listener.local_addr()?.port());
         }
         if let Some(settings) = first.and_then(|job| job.terminal.as_ref()) {
             let (outer, inner, path) = open_terminal(settings)?;
-            (fds.terminal, terminal) = (Some(outer), Some(inner));
+            fds.terminal = Some(outer);
+            terminal = Some(inner);
             surroundings.terminal = Some(path);
         }
         let scratch = seatbelt::needs_scratch(policy).then(make_scratch).transpose()?;
         surroundings.scratch = scratch.as_ref().map(|dir| dir.path().to_owned());
         let profiles = cache::directory().join(&mark.name);
         let made = Vec::from_iter(surroundings.scratch.iter().chain([&profiles]).cloned());
-        let ((control, lifeline), mut room) = (UnixStream::pair()?, Mark::room());
-        let pid = darwin::fork(|| reaper::main(&lifeline, &mark, &mut room, &made))?;
+        let (control, lifeline) = UnixStream::pair()?;
+        let mut buffer = Mark::buffer();
+        let pid = darwin::fork(|| reaper::main(&lifeline, &mark, &mut buffer, &made))?;
         // From here on it is the reaper's to remove.
         let _ = scratch.map(tempfile::TempDir::keep);
         let handle = Self {
@@ -159,12 +162,13 @@ impl SandboxHandle {
         let (control, theirs) = UnixStream::pair().or_refuse(ErrorKind::Setup, cannot)?;
         rustix::net::sockopt::set_socket_nosigpipe(&control, true)
             .or_refuse(ErrorKind::Setup, cannot)?;
-        let (monitor, mut room) = (self.monitor(policy, job, theirs)?, Mark::room());
+        let monitor = self.monitor(policy, job, theirs)?;
+        let mut buffer = Mark::buffer();
         let mut monitors = lock(&self.monitors);
         let monitors =
             monitors.as_mut().ok_or_else(|| ErrorKind::Setup.because("the sandbox is gone"))?;
         monitors.retain(|(_, it)| matches!(sys::wait(it.pid, libc::WNOHANG), Ok(None)));
-        let pid = darwin::fork(|| monitor.main(&mut room)).or_refuse(ErrorKind::Setup, cannot)?;
+        let pid = darwin::fork(|| monitor.main(&mut buffer)).or_refuse(ErrorKind::Setup, cannot)?;
         monitors.push((job.id, Helper { pid, control }));
         Ok(())
     }
@@ -201,7 +205,9 @@ impl SandboxHandle {
     pub fn kill(&self) {
         let mut dismissed = lock(&self.dismissed);
         dismissed.extend(lock(&self.monitors).take().into_iter().flatten());
-        dismissed.iter().for_each(|(_, monitor)| monitor.dismiss());
+        for (_, monitor) in dismissed.iter() {
+            monitor.dismiss();
+        }
         self.reaper.dismiss();
     }
 

@@ -10,10 +10,7 @@ use rustix::stdio;
 use serde::{Deserialize, Serialize};
 use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use stockade_jail::Event;
-use stockade_jail::Others;
-use stockade_jail::Reach;
-use stockade_jail::channel;
+use stockade_jail::{Event, Others, Reach, channel};
 
 /// How sandbox-exec exits when the profile compiled and the program could not be executed.
 const EX_OSERR: i32 = 71;
@@ -44,7 +41,7 @@ fn failed(at_exec: bool, errno: Errno) -> Event {
 }
 
 impl Monitor<'_> {
-    pub fn main(&self, room: &mut [i32]) {
+    pub fn main(&self, buffer: &mut [i32]) {
         let queue = match self.attach() {
             Ok(queue) => queue,
             Err(errno) => return self.tell(failed(false, errno)),
@@ -62,12 +59,12 @@ impl Monitor<'_> {
                     .tell(failed(at_exec, if at_exec { Errno::PERM } else { Errno::INVAL }));
             }
             Err(errno) => {
-                self.end(pid, room);
+                self.end(pid, buffer);
                 return self.tell(failed(false, errno));
             }
         }
-        if self.serve(pid, &queue, room).is_err() {
-            self.end(pid, room);
+        if self.serve(pid, &queue, buffer).is_err() {
+            self.end(pid, buffer);
         }
     }
 
@@ -78,7 +75,9 @@ impl Monitor<'_> {
     /// Takes on all that the command is to inherit.
     fn attach(&self) -> Result<Queue> {
         process::setsid()?;
-        self.terminal.map_or(Ok(()), process::ioctl_tiocsctty)?;
+        if let Some(terminal) = self.terminal {
+            process::ioctl_tiocsctty(terminal)?;
+        }
         stdio::dup2_stdin(&self.streams[0])?;
         stdio::dup2_stdout(&self.streams[1])?;
         stdio::dup2_stderr(&self.streams[2])?;
@@ -116,7 +115,7 @@ impl Monitor<'_> {
     }
 
     /// Returns when the command has ended. Fails when the supervisor has gone.
-    fn serve(&self, pid: i32, queue: &Queue, room: &mut [i32]) -> Result<()> {
+    fn serve(&self, pid: i32, queue: &Queue, buffer: &mut [i32]) -> Result<()> {
         let began = std::time::Instant::now();
         queue.watch_signal(libc::SIGCHLD)?;
         queue.watch_input(self.control.as_fd())?;
@@ -134,16 +133,16 @@ impl Monitor<'_> {
                 continue;
             }
             match channel::receive(&self.control)?.0 {
-                Order::Signal { signal, reach } => self.signal(pid, signal, reach, room),
+                Order::Signal { signal, reach } => self.signal(pid, signal, reach, buffer),
                 Order::Resume { has_terminal } => {
                     let _ = self.set_foreground(pid, has_terminal);
-                    self.signal(pid, libc::SIGCONT, Reach::Group, room);
+                    self.signal(pid, libc::SIGCONT, Reach::Group, buffer);
                 }
             }
         }
     }
 
-    fn signal(&self, pid: i32, signal: i32, reach: Reach, room: &mut [i32]) {
+    fn signal(&self, pid: i32, signal: i32, reach: Reach, buffer: &mut [i32]) {
         if reach == Reach::Command {
             let _ = stockade_jail::sys::kill(pid, signal);
             return;
@@ -153,14 +152,14 @@ impl Monitor<'_> {
             process::getpgid(Pid::from_raw(member)).is_ok_and(|group| group.as_raw_pid() != pid)
         };
         let mark = self.mark.filter(|_| reach == Reach::Everything);
-        let others = mark.map(|mark| mark.bearers(room)).into_iter().flatten();
+        let others = mark.map(|mark| mark.bearers(buffer)).into_iter().flatten();
         for member in others.filter(|&other| other != pid).chain([pid]).filter(has_left_group) {
             let _ = stockade_jail::sys::kill(member, signal);
         }
     }
 
-    fn end(&self, pid: i32, room: &mut [i32]) {
-        self.signal(pid, libc::SIGKILL, Reach::Everything, room);
+    fn end(&self, pid: i32, buffer: &mut [i32]) {
+        self.signal(pid, libc::SIGKILL, Reach::Everything, buffer);
         let _ = sys::wait(pid, 0);
     }
 }

@@ -14,14 +14,14 @@ use std::time::Duration;
 const MOST_SWEEPS: u32 = 1000;
 
 /// Ends the sandbox and removes the directories `made` when `lifeline` is closed.
-pub fn main(mut lifeline: &UnixStream, mark: &Mark, room: &mut [i32], made: &[PathBuf]) {
+pub fn main(mut lifeline: &UnixStream, mark: &Mark, buffer: &mut [i32], made: &[PathBuf]) {
     // Out of reach of a signal to the supervisor's whole group.
     let _ = rustix::process::setsid();
     if darwin::close_all_but(&[lifeline.as_raw_fd()]).is_ok() {
         let _ = lifeline.read_exact(&mut [0]);
     }
     for _ in 0..MOST_SWEEPS {
-        let living = mark.bearers(room).filter(|&pid| darwin::usage(pid).is_some());
+        let living = mark.bearers(buffer).filter(|&pid| darwin::usage(pid).is_some());
         if living.filter(|&pid| stockade_jail::sys::kill(pid, libc::SIGKILL).is_ok()).count() == 0 {
             break;
         }

@@ -169,8 +169,12 @@ impl Shared {
             }
             let mut waiting = lock(&self.waiting);
             waiting.push_back(Waiting { policy, setup, anchors, generation, built });
-            let oldest = (waiting.len() > self.size).then(|| waiting.pop_front());
-            drop((waiting, oldest));
+            if waiting.len() > self.size {
+                let oldest = waiting.pop_front();
+                // Ending a sandbox takes time, so the lock goes first.
+                drop(waiting);
+                drop(oldest);
+            }
         }
     }
 }

@@ -1,10 +1,11 @@
 //! Taking secrets out of text: the values of secret variables that were given to the command, and
 //! whatever has the shape of a token, a private key or a password in a URL.
 
+mod shapes;
 mod variables;
 
 use crate::report::Report;
-use memchr::memmem::find;
+use shapes::{LONGEST, SHORTEST, find_iter};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{self, Write};
@@ -12,47 +13,6 @@ use std::ops::Range;
 use stockade_policy::Policy;
 
 pub const MARK: &str = "[redacted]";
-/// No secret is taken to be longer. It bounds what a stream holds back.
-const LONGEST: usize = 16 << 10;
-/// Shorter values, such as `1` or `yes`, are everywhere.
-const SHORTEST: usize = 4;
-
-/// How tokens begin, in lower case, and how many characters at least follow.
-const TOKENS: [(&str, usize); 20] = [
-    ("ghp_", 20),
-    ("gho_", 20),
-    ("ghu_", 20),
-    ("ghs_", 20),
-    ("ghr_", 20),
-    ("github_pat_", 20),
-    ("glpat-", 16),
-    ("akia", 16),
-    ("asia", 16),
-    ("aiza", 30),
-    ("ya29.", 20),
-    ("sk-", 20),
-    ("sk_live_", 16),
-    ("rk_live_", 16),
-    ("xoxb-", 10),
-    ("xoxp-", 10),
-    ("npm_", 30),
-    ("pypi-", 30),
-    ("hf_", 30),
-    ("eyj", 30),
-];
-
-/// What a secret follows, in lower case.
-const LABELS: [&str; 9] = [
-    "bearer ",
-    "authorization: basic ",
-    "password=",
-    "passwd=",
-    "secret=",
-    "token=",
-    "api_key=",
-    "api-key=",
-    "access_key=",
-];
 
 #[derive(Debug, Clone, Default)]
 pub struct Scrubber {
@@ -101,54 +61,11 @@ impl Scrubber {
                 (2 * SHORTEST..value.len()).rev().find(|&length| lower.ends_with(&value[..length]));
             found.extend(begun.map(|length| lower.len() - length..lower.len()));
         }
-        for (prefix, least) in TOKENS {
-            let marks: &[u8] = match prefix {
-                "akia" | "asia" => b"",
-                "eyj" => b"_-.",
-                _ => b"_-",
-            };
-            let is_part = |byte: u8| byte.is_ascii_alphanumeric() || marks.contains(&byte);
-            // Such as `sk-learn-experiments-2024` or `npm_config_cache_directory_for_tests`.
-            let is_name = |token: &Range<usize>| {
-                ["sk-", "npm_", "pypi-", "hf_"].contains(&prefix)
-                    && variables::is_words(&String::from_utf8_lossy(&text[token.clone()]))
-            };
-            let mut run = run_ends(&lower, is_part);
-            let starts = find_iter(&lower, prefix)
-                .filter(|&at| at == 0 || !lower[at - 1].is_ascii_alphanumeric());
-            found.extend(
-                starts
-                    .map(|at| at..run(at + prefix.len()))
-                    .filter(|it| it.len() >= prefix.len() + least && !is_name(it)),
-            );
-        }
-        let is_in_word = |byte: u8| byte.is_ascii_graphic() && !b"\"'&<>".contains(&byte);
-        for label in LABELS {
-            let mut run = run_ends(&lower, is_in_word);
-            let starts = find_iter(&lower, label).map(|at| at + label.len());
-            found.extend(starts.map(|at| at..run(at)).filter(|it| it.len() >= 2 * SHORTEST));
-        }
-        let mut run = run_ends(&lower, |byte| byte.is_ascii_graphic() && !b"/\"'".contains(&byte));
-        for start in find_iter(&lower, "://").map(|at| at + 3) {
-            let authority = &lower[start..run(start)];
-            let login = &authority[..memchr::memrchr(b'@', authority).unwrap_or(0)];
-            found.extend(
-                memchr::memchr(b':', login).map(|colon| start + colon + 1..start + login.len()),
-            );
-        }
-        for start in find_iter(&lower, "-----begin ") {
-            let block = &lower[start..lower.len().min(start + LONGEST)];
-            if find(&block[..block.len().min(60)], b"private key").is_some() {
-                let end = find(block, b"-----end ")
-                    .and_then(|at| Some(at + 9 + find(&block[at + 9..], b"-----")? + 5));
-                found.push(start..start + end.unwrap_or(block.len()));
-            }
-        }
-        found.sort_by_key(|range| range.start);
-        found.dedup_by(|next, last| {
-            (next.start <= last.end).then(|| last.end = last.end.max(next.end)).is_some()
-        });
-        found
+        found.extend(shapes::tokens(text, &lower));
+        found.extend(shapes::labelled(&lower));
+        found.extend(shapes::url_passwords(&lower));
+        found.extend(shapes::private_keys(&lower));
+        merge(found)
     }
 
     pub fn bytes(&self, text: &[u8]) -> Vec<u8> {
@@ -194,36 +111,29 @@ impl Scrubber {
     }
 }
 
-/// Where `needle` is in `text`. Unlike memchr's own, this prepares nothing for a short text, and
-/// every report has a few of those.
-fn find_iter(text: &[u8], needle: impl AsRef<[u8]>) -> impl Iterator<Item = usize> {
-    let mut from = 0;
-    std::iter::from_fn(move || {
-        let at = from + find(&text[from..], needle.as_ref())?;
-        from = at + needle.as_ref().len();
-        Some(at)
-    })
-}
-
-/// Says where the run of `is_part` bytes from each place ends, for places in order. No byte is looked
-/// at twice, or output such as `sk-sk-sk-` would keep the supervisor busy for minutes.
-fn run_ends(text: &[u8], is_part: impl Fn(u8) -> bool) -> impl FnMut(usize) -> usize {
-    let mut end = 0;
-    move |from| {
-        end = from.max(end);
-        let rest = &text[end..text.len().min(from + LONGEST)];
-        end += rest.iter().take_while(|&&byte| is_part(byte)).count();
-        end
+/// Sorts `ranges`, and joins those that touch.
+fn merge(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    ranges.sort_by_key(|range| range.start);
+    let mut merged: Vec<Range<usize>> = Vec::new();
+    for range in ranges {
+        match merged.last_mut() {
+            Some(last) if range.start <= last.end => last.end = last.end.max(range.end),
+            _ => merged.push(range),
+        }
     }
+    merged
 }
 
 fn redact(text: &[u8], secrets: &[Range<usize>]) -> Vec<u8> {
-    let (mut clean, mut from) = (Vec::with_capacity(text.len()), 0);
+    let mut clean = Vec::with_capacity(text.len());
+    let mut from = 0;
     for secret in secrets.iter().take_while(|secret| secret.start < text.len()) {
-        clean.extend([&text[from..secret.start], MARK.as_bytes()].concat());
+        clean.extend(&text[from..secret.start]);
+        clean.extend(MARK.as_bytes());
         from = secret.end;
     }
-    [&clean, &text[from..]].concat()
+    clean.extend(&text[from..]);
+    clean
 }
 
 pub struct Scrubbing<W> {
@@ -235,12 +145,12 @@ pub struct Scrubbing<W> {
 impl<W: Write> Write for Scrubbing<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.held.extend(bytes);
-        let (held, values) = (&self.held, &self.scrubber.values);
+        let held = &self.held;
         // Whole lines, or of an endless one all but the part that a secret could still reach into.
         let lines = memchr::memrchr(b'\n', held).map_or(0, |at| at + 1);
         let mut cut =
             lines.max(if held.len() > 4 * LONGEST { held.len() - 2 * LONGEST } else { 0 });
-        for value in values.iter().filter(|value| value.contains(&b'\n')) {
+        for value in self.scrubber.values.iter().filter(|value| value.contains(&b'\n')) {
             let begun = (1..value.len().min(held.len() + 1))
                 .rev()
                 .find(|&length| held[held.len() - length..].eq_ignore_ascii_case(&value[..length]));

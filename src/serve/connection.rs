@@ -3,11 +3,10 @@
 //! Threads take turns to read. The one that reads a request serves it, so no hand-over stands
 //! between a request and its run.
 
-use super::capacity::Slot;
+use super::capacity::{Capacity, Slot};
 use super::messages::{self, Call, Failure, INVALID_REQUEST, Incoming};
-use super::{APPROVAL_TIMEOUT, Server};
-use crate::Session;
 use crate::launch::CommandHandle;
+use crate::{Sandbox, Session};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -25,6 +24,27 @@ const PIECE: usize = 64 << 10;
 const MAX_IDLE_THREADS: usize = 4;
 /// How long runs may go on for a client that has closed its end but is still reading.
 const GRACE: Duration = Duration::from_secs(3);
+
+/// How long a question about a host waits for its answer.
+pub const APPROVAL_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What all clients share.
+pub struct Server {
+    /// Every request's sandbox starts as this.
+    pub base: Sandbox,
+    /// The ceiling as a policy of its own.
+    pub ceiling: Sandbox,
+    pub capacity: Capacity,
+}
+
+/// A request that has been read and admitted.
+struct Admitted {
+    /// Its key in `in_flight`.
+    key: String,
+    id: Option<Value>,
+    call: Call,
+    slot: Slot,
+}
 
 /// A request that is being served.
 #[derive(Default)]
@@ -57,25 +77,23 @@ impl Connection {
     /// Returns once the client has gone and nothing of it is running.
     pub fn serve(server: Arc<Server>, input: File, output: File) {
         let (is_open, closed) = channel();
-        let (writing, idle_threads, next_number, in_flight, sessions, questions) =
-            Default::default();
-        let (input, is_open) = (Some(BufReader::new(input)).into(), Some(is_open).into());
         let connection = Arc::new(Self {
             server,
-            input,
+            input: Mutex::new(Some(BufReader::new(input))),
             output,
-            writing,
-            idle_threads,
-            next_number,
-            in_flight,
-            sessions,
-            questions,
-            is_open,
-            is_over: false.into(),
+            writing: Mutex::default(),
+            idle_threads: AtomicUsize::new(0),
+            next_number: AtomicU64::new(0),
+            in_flight: Mutex::default(),
+            sessions: Mutex::default(),
+            questions: Mutex::default(),
+            is_open: Mutex::new(Some(is_open)),
+            is_over: AtomicBool::new(false),
         });
         connection.add_thread();
         let _ = closed.recv();
-        let (closed_at, tick) = (Instant::now(), Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
+        let closed_at = Instant::now();
+        let tick = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
         let is_busy = || !lock(&connection.in_flight).is_empty();
         let is_listening = || {
             poll(&mut [PollFd::new(&connection.output, PollFlags::empty())], Some(&tick)) == Ok(0)
@@ -84,7 +102,9 @@ impl Connection {
         connection.is_over.store(true, SeqCst);
         lock(&connection.questions).clear();
         let keys: Vec<_> = lock(&connection.in_flight).keys().cloned().collect();
-        keys.iter().for_each(|key| _ = connection.cancel(key));
+        for key in &keys {
+            connection.cancel(key);
+        }
         drop(std::mem::take(&mut *lock(&connection.sessions)));
         // Their audit records are still to be written. A client that has stopped reading is not waited for.
         while is_busy() && closed_at.elapsed() < 2 * GRACE {
@@ -101,7 +121,7 @@ impl Connection {
     }
 
     fn take_turns(self: Arc<Self>) {
-        while let Some((key, id, call, slot)) = self.next_request() {
+        while let Some(Admitted { key, id, call, slot }) = self.next_request() {
             if self.idle_threads.fetch_sub(1, SeqCst) == 1 {
                 self.add_thread();
             }
@@ -113,66 +133,67 @@ impl Connection {
                 in_flight.insert(answered.clone(), InFlight::default());
                 in_flight.remove(&key)
             };
-            id.into_iter().for_each(|id| self.respond(id, &result));
+            self.respond(id, &result);
             drop((served, cleanup));
             lock(&self.in_flight).remove(&answered);
             drop(slot);
             let was_last = self.server.capacity.is_idle();
-            if self
-                .idle_threads
-                .fetch_update(SeqCst, SeqCst, |idle| (idle < MAX_IDLE_THREADS).then_some(idle + 1))
-                .is_err()
-            {
+            let one_more = |idle| (idle < MAX_IDLE_THREADS).then_some(idle + 1);
+            if self.idle_threads.fetch_update(SeqCst, SeqCst, one_more).is_err() {
                 // A burst has ended. What it used would stay resident, and be copied at each fork.
-                was_last.then(crate::sys::release_free_memory);
+                if was_last {
+                    crate::sys::release_free_memory();
+                }
                 return;
             }
         }
     }
 
     /// Reads up to the next request that takes time, and notes it, so that a `cancel` finds it.
-    fn next_request(&self) -> Option<(String, Option<Value>, Call, Slot)> {
+    fn next_request(&self) -> Option<Admitted> {
         let mut input = lock(&self.input);
         loop {
-            let (reader, mut line) = (input.as_mut()?, Vec::new());
-            if !matches!(
-                reader.by_ref().take(MAX_REQUEST + 1).read_until(b'\n', &mut line),
-                Ok(1..)
-            ) {
-                (*input, *lock(&self.is_open)) = (None, None);
+            let reader = input.as_mut()?;
+            let mut line = Vec::new();
+            let read = reader.by_ref().take(MAX_REQUEST + 1).read_until(b'\n', &mut line);
+            if !matches!(read, Ok(1..)) {
+                *input = None;
+                *lock(&self.is_open) = None;
                 return None;
             }
-            let message = if line.len() as u64 > MAX_REQUEST {
-                self.refuse(
-                    Some(Value::Null),
-                    Failure::new(INVALID_REQUEST, "a message can be at most 16 MiB"),
-                );
-                let _ = line.ends_with(b"\n") || reader.skip_until(b'\n').is_ok();
+            if line.len() as u64 > MAX_REQUEST {
+                let failure = Failure::new(INVALID_REQUEST, "a message can be at most 16 MiB");
+                self.refuse(Some(Value::Null), failure);
+                if !line.ends_with(b"\n") {
+                    let _ = reader.skip_until(b'\n');
+                }
                 continue;
-            } else if line.trim_ascii().is_empty() {
+            }
+            if line.trim_ascii().is_empty() {
                 continue;
-            } else {
-                messages::parse(&line)
-            };
-            match message {
+            }
+            match messages::parse(&line) {
                 Err((id, failure)) => self.refuse(id, failure),
                 Ok(Incoming::Answer { id, is_yes }) => {
-                    _ = lock(&self.questions).remove(&id.to_string()).map(|it| it.send(is_yes))
+                    if let Some(asker) = lock(&self.questions).remove(&id.to_string()) {
+                        let _ = asker.send(is_yes);
+                    }
                 }
                 Ok(Incoming::Request { id, call: Call::Cancel(cancel) }) => {
                     let cancelled = self.cancel(&cancel.id.to_string());
-                    id.into_iter()
-                        .for_each(|id| self.respond(id, &Ok(json!({ "cancelled": cancelled }))));
+                    self.respond(id, &Ok(json!({ "cancelled": cancelled })));
                 }
                 Ok(Incoming::Request { id, call: Call::OutputTaken(run) }) => {
                     let credit = lock(&self.in_flight)
                         .get(&run.id.to_string())
                         .and_then(|it| it.credit.clone());
-                    credit.into_iter().for_each(|credit| _ = credit.try_send(()));
-                    id.into_iter().for_each(|id| self.respond(id, &Ok(json!({}))));
+                    if let Some(credit) = credit {
+                        let _ = credit.try_send(());
+                    }
+                    self.respond(id, &Ok(json!({})));
                 }
                 Ok(Incoming::Request { id, call }) => match self.admit(id.as_ref()) {
-                    Ok((key, slot)) => return Some((key, id, call, slot)),
+                    Ok((key, slot)) => return Some(Admitted { key, id, call, slot }),
                     Err(failure) => self.refuse(id, failure),
                 },
             }
@@ -196,8 +217,11 @@ impl Connection {
     fn cancel(&self, key: &str) -> bool {
         let mut in_flight = lock(&self.in_flight);
         let Some(request) = in_flight.get_mut(key) else { return false };
-        (request.is_cancelled, request.credit) = (true, None);
-        request.handle.iter().for_each(CommandHandle::kill);
+        request.is_cancelled = true;
+        request.credit = None;
+        if let Some(handle) = &request.handle {
+            handle.kill();
+        }
         true
     }
 
@@ -217,14 +241,12 @@ impl Connection {
         write().inspect_err(|_| *lock(&self.is_open) = None)
     }
 
-    /// A notification, which has no `id`, is never answered.
     fn refuse(&self, id: Option<Value>, failure: Failure) {
-        if let Some(id) = id {
-            self.respond::<()>(id, &Err(failure));
-        }
+        self.respond::<()>(id, &Err(failure));
     }
 
-    fn respond<T: Serialize>(&self, id: Value, result: &Result<T, Failure>) {
+    /// A notification, which has no `id`, is never answered.
+    fn respond<T: Serialize>(&self, id: Option<Value>, result: &Result<T, Failure>) {
         #[derive(Serialize)]
         struct Response<'a, T> {
             jsonrpc: &'static str,
@@ -234,6 +256,7 @@ impl Connection {
             #[serde(skip_serializing_if = "Option::is_none")]
             error: Option<&'a Failure>,
         }
+        let Some(id) = id else { return };
         let _ = self.send(&Response {
             jsonrpc: "2.0",
             id,
@@ -244,7 +267,8 @@ impl Connection {
 
     /// Asks the client whether the request `asker` may connect to `target`. Silence means no.
     pub fn ask(&self, asker: &Value, target: &str) -> bool {
-        let (id, (answer, answered)) = (json!(format!("approve-{}", self.new_number())), channel());
+        let id = json!(format!("approve-{}", self.new_number()));
+        let (answer, answered) = channel();
         lock(&self.questions).insert(id.to_string(), answer);
         let question = json!({ "jsonrpc": "2.0", "id": id, "method": "approve", "params": { "id": asker, "target": target } });
         let is_yes =

@@ -6,7 +6,7 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 use std::num::NonZeroU8;
 use std::path::PathBuf;
-use stockade_policy::profile::{Digest, Profile, Span};
+use stockade_policy::profile::{Digest, Profile, Span, with_fix};
 
 pub const PARSE_ERROR: i32 = -32700;
 pub const INVALID_REQUEST: i32 = -32600;
@@ -205,7 +205,8 @@ pub fn parse(line: &[u8]) -> Result<Incoming, (Option<Value>, Failure)> {
             ));
         }
     };
-    call.map(|call| Incoming::Request { id: id.clone(), call }).map_err(|error| {
-        fail(INVALID_PARAMS, &stockade_policy::profile::with_fix(&error.to_string()))
-    })
+    match call {
+        Ok(call) => Ok(Incoming::Request { id, call }),
+        Err(error) => Err(fail(INVALID_PARAMS, &with_fix(&error.to_string()))),
+    }
 }

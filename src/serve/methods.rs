@@ -57,12 +57,8 @@ impl Connection {
                 Ok(json!({ "closed": session.is_some() }))
             }
             Call::Diff(changes) => self.diff(&changes),
-            Call::Apply(changes) => {
-                self.stage(&changes).and_then(|mut it| Ok(json!(it.apply(&changes.paths)?)))
-            }
-            Call::Discard(changes) => {
-                self.stage(&changes).and_then(|it| Ok(it.discard().map(|()| json!({}))?))
-            }
+            Call::Apply(changes) => self.apply(&changes),
+            Call::Discard(changes) => self.discard(&changes),
             Call::Cancel(_) | Call::OutputTaken(_) => unreachable!("it is served as it is read"),
         };
         (result.map(Reply::Other), None)
@@ -98,28 +94,7 @@ impl Connection {
     fn command(self: &Arc<Self>, key: &str, id: Value, run: RunParams) -> Result<Command, Failure> {
         let (program, arguments) = run.argv.split_first().ok_or(invalid("`argv` is empty"))?;
         let mut command = match run.session {
-            Some(_)
-                if run.policy.is_some() || run.stage.is_some() || run.explain || run.approve =>
-            {
-                return Err(invalid(
-                    "a session's `policy`, `explain` and `approve` are set when it is opened, and it has no `stage`",
-                ));
-            }
-            Some(number) => {
-                let session = lock(&self.sessions).get(&number).map(|(it, _)| it.clone());
-                let session = session.filter(|it| !it.has_ended()).ok_or(invalid(
-                    "there is no such session: it was closed, expired or exceeded a limit",
-                ))?;
-                session.admit_variables(&run.env)?;
-                let mut command = match run.timeout {
-                    Some(timeout) => session.command_within(program, timeout.0),
-                    None => session.command(program),
-                };
-                if let Some(dir) = run.cwd {
-                    command.current_dir(dir);
-                }
-                command
-            }
+            Some(number) => self.session_command(number, program, &run)?,
             None => {
                 let mut sandbox = self.sandbox(id.clone(), run.cwd, run.policy, run.approve)?;
                 if let Some(dir) = &run.stage {
@@ -164,6 +139,32 @@ impl Connection {
         Ok(command)
     }
 
+    fn session_command(
+        &self,
+        number: u64,
+        program: &str,
+        run: &RunParams,
+    ) -> Result<Command, Failure> {
+        if run.policy.is_some() || run.stage.is_some() || run.explain || run.approve {
+            return Err(invalid(
+                "a session's `policy`, `explain` and `approve` are set when it is opened, and it has no `stage`",
+            ));
+        }
+        let session = lock(&self.sessions).get(&number).map(|(it, _)| it.clone());
+        let session = session.filter(|it| !it.has_ended()).ok_or(invalid(
+            "there is no such session: it was closed, expired or exceeded a limit",
+        ))?;
+        session.admit_variables(&run.env)?;
+        let mut command = match run.timeout {
+            Some(timeout) => session.command_within(program, timeout.0),
+            None => session.command(program),
+        };
+        if let Some(dir) = &run.cwd {
+            command.current_dir(dir);
+        }
+        Ok(command)
+    }
+
     /// Lets the request `key` be `size` pieces of output ahead of its client.
     fn open_window(&self, key: &str, size: usize) -> Window {
         let (credit, window) = sync_channel(size);
@@ -184,22 +185,22 @@ impl Connection {
             Ok(launched) => {
                 if let Some(request) = lock(&self.in_flight).get_mut(key) {
                     let handle = request.handle.insert(launched.handle());
-                    request.is_cancelled.then(|| handle.kill());
+                    if request.is_cancelled {
+                        handle.kill();
+                    }
                 }
                 let (output, cleanup) = launched.finish();
                 (output, Some(cleanup))
             }
             Err(refusal) => (refusal.into(), None),
         };
-        (
-            Ok(Reply::Ran {
-                exit_status: report.exit_status(),
-                report: report.into(),
-                stdout: encoding.encode(&stdout),
-                stderr: encoding.encode(&stderr),
-            }),
-            cleanup,
-        )
+        let reply = Reply::Ran {
+            exit_status: report.exit_status(),
+            report: report.into(),
+            stdout: encoding.encode(&stdout),
+            stderr: encoding.encode(&stderr),
+        };
+        (Ok(reply), cleanup)
     }
 
     fn open_session(self: &Arc<Self>, id: Value, open: OpenSession) -> Result<Value, Failure> {
@@ -208,7 +209,8 @@ impl Connection {
         lock(&self.sessions).retain(|_, (session, _)| !session.has_ended());
         let slot = self.server.capacity.take_session()?;
         let session = sandbox.session(open.expiry.map_or(DEFAULT_EXPIRY, |expiry| expiry.0))?;
-        let (mut sessions, number) = (lock(&self.sessions), self.new_number());
+        let mut sessions = lock(&self.sessions);
+        let number = self.new_number();
         if sessions.len() >= MAX_SESSIONS {
             return Err(Failure::new(
                 BUSY,
@@ -256,16 +258,29 @@ impl Connection {
             let cause = "the stage changes a tree that is not writable under the ceiling";
             return Err(ErrorKind::Ceiling.because(cause).into());
         }
-        stage.hold_under(&ceiling)?;
+        stage.hold_under(ceiling);
         Ok(stage)
     }
 
     fn diff(&self, changes: &Changes) -> Result<Value, Failure> {
-        let (mut changes, ceiling) = (self.stage(changes)?.diff()?, self.server.ceiling.resolve()?);
-        // A diff quotes the real file.
-        let hidden = changes.iter_mut().filter(|it| !ceiling.files.is_readable(it.path.as_ref()));
-        hidden.for_each(|change| change.diff = None);
+        let mut changes = self.stage(changes)?.diff()?;
+        let ceiling = self.server.ceiling.resolve()?;
+        for change in &mut changes {
+            // A diff quotes the real file.
+            if !ceiling.files.is_readable(change.path.as_ref()) {
+                change.diff = None;
+            }
+        }
         Ok(json!({ "changes": changes }))
+    }
+
+    fn apply(&self, changes: &Changes) -> Result<Value, Failure> {
+        Ok(json!(self.stage(changes)?.apply(&changes.paths)?))
+    }
+
+    fn discard(&self, changes: &Changes) -> Result<Value, Failure> {
+        self.stage(changes)?.discard()?;
+        Ok(json!({}))
     }
 }
 
@@ -289,7 +304,9 @@ impl Stream {
         }
         let params = json!({ "id": self.id, "stream": self.name, "data": self.encoding.encode(&self.held[..length]) });
         self.held.drain(..length);
-        self.window.iter().for_each(|window| _ = lock(window).recv());
+        if let Some(window) = &self.window {
+            let _ = lock(window).recv();
+        }
         self.connection.send(&json!({ "jsonrpc": "2.0", "method": "output", "params": params }))
     }
 }
@@ -297,13 +314,12 @@ impl Stream {
 impl Write for Stream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.held.extend(bytes);
-        let unfinished = self
-            .held
-            .utf8_chunks()
-            .last()
-            .filter(|_| self.encoding == Encoding::Text)
-            .map_or(0, |chunk| chunk.invalid().len());
-        self.send(self.held.len() - unfinished).map(|()| bytes.len())
+        let unfinished = match self.held.utf8_chunks().last() {
+            Some(chunk) if self.encoding == Encoding::Text => chunk.invalid().len(),
+            _ => 0,
+        };
+        self.send(self.held.len() - unfinished)?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

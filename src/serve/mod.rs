@@ -5,10 +5,11 @@ mod connection;
 pub mod messages;
 mod methods;
 
-use crate::{Pool, Sandbox};
+pub use connection::APPROVAL_TIMEOUT;
+
+use crate::{Pool, Sandbox, audit, sys};
 use capacity::Capacity;
-use connection::Connection;
-use std::fs::File;
+use connection::{Connection, Server};
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
@@ -21,8 +22,6 @@ use stockade_policy::error::{Context, ErrorKind, Result};
 use stockade_policy::profile::Reference;
 use stockade_policy::text::quoted;
 
-/// How long a question about a host waits for its answer.
-pub const APPROVAL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_CLIENTS: usize = 256;
 
 #[derive(clap::Args)]
@@ -47,28 +46,22 @@ pub struct Options {
     warm: u8,
 }
 
-/// What all clients share.
-struct Server {
-    /// Every request's sandbox starts as this.
-    base: Sandbox,
-    /// The ceiling as a policy of its own.
-    ceiling: Sandbox,
-    capacity: Capacity,
-}
-
 impl Options {
     /// Changes to `dir`. The other paths go on meaning what they did: `dir` is a run's to write.
     fn move_to(&mut self, dir: PathBuf) -> Result<()> {
         // Refuses a directory that is reached through a planted link, as `run --cwd` does.
         let policy = Sandbox::new().profile("system").current_dir(dir).resolve()?;
-        let files = self.ceiling.iter_mut().filter(|it| Reference::is_path(&it.to_string_lossy()));
-        files
-            .filter(|it| !it.starts_with("~"))
-            .for_each(|path| *path = policy.caller.cwd.join(&path));
+        for path in &mut self.ceiling {
+            if Reference::is_path(&path.to_string_lossy()) && !path.starts_with("~") {
+                *path = policy.caller.cwd.join(&path);
+            }
+        }
         for path in self.audit.iter_mut().chain(&mut self.socket) {
             *path = policy.caller.cwd.join(&path);
         }
-        self.audit.as_deref().map(crate::audit::open).transpose()?;
+        if let Some(file) = &self.audit {
+            audit::open(file)?;
+        }
         std::env::set_current_dir(&policy.cwd).or_refuse(ErrorKind::Policy, quoted(&policy.cwd))
     }
 }
@@ -86,22 +79,20 @@ pub fn serve(mut options: Options) -> Result<()> {
     }
     ceiling.check()?;
     if let Some(file) = &options.audit {
-        crate::audit::open(file)?;
+        audit::open(file)?;
         base.audit(file);
         ceiling.keep_from_commands(file);
     }
-    let listener = options
-        .socket
-        .as_deref()
-        .map(|path| listen(path).or_refuse(ErrorKind::Setup, quoted(path)))
-        .transpose()?;
-    // A run that replaced the socket could pose as the server.
-    if let Some(path) = &options.socket {
-        base.keep_from_commands(path);
-        ceiling.keep_from_commands(path);
+    let mut socket = None;
+    if let Some(path) = options.socket {
+        let listener = listen(&path).or_refuse(ErrorKind::Setup, quoted(&path))?;
+        // A run that replaced the socket could pose as the server.
+        base.keep_from_commands(&path);
+        ceiling.keep_from_commands(&path);
+        socket = Some((listener, path));
     }
-    crate::sys::keep_one_heap();
-    crate::sys::raise_descriptor_limit();
+    sys::keep_one_heap();
+    sys::raise_descriptor_limit();
     if options.warm > 0 {
         let pool =
             Pool::new(options.warm.into()).or_refuse(ErrorKind::Setup, "cannot start a thread")?;
@@ -109,19 +100,21 @@ pub fn serve(mut options: Options) -> Result<()> {
         let _ = base.pool(&pool).warm_up(options.warm.min(2).into());
     }
     let server = Arc::new(Server { base, ceiling, capacity: Capacity::new(options.warm.into()) });
-    let served = match listener.zip(options.socket) {
+    let served = match socket {
         Some((listener, path)) => accept(&server, &listener, path),
-        None => (|| {
-            let [input, output] =
-                [0, 1].map(|number| crate::sys::duplicate_inherited(number).map(File::from));
-            Connection::serve(server.clone(), input?, output?);
-            if let Some(pool) = &server.base.options().pool {
-                pool.close();
-            }
-            Ok(())
-        })(),
+        None => serve_standard_streams(&server),
     };
     served.or_refuse(ErrorKind::Setup, "cannot serve")
+}
+
+fn serve_standard_streams(server: &Arc<Server>) -> io::Result<()> {
+    let input = sys::duplicate_inherited(0)?;
+    let output = sys::duplicate_inherited(1)?;
+    Connection::serve(server.clone(), input.into(), output.into());
+    if let Some(pool) = &server.base.options().pool {
+        pool.close();
+    }
+    Ok(())
 }
 
 fn listen(path: &Path) -> io::Result<UnixListener> {
@@ -141,7 +134,7 @@ fn listen(path: &Path) -> io::Result<UnixListener> {
 }
 
 fn accept(server: &Arc<Server>, listener: &UnixListener, path: PathBuf) -> io::Result<()> {
-    let mut signals = crate::sys::signals::catch(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP])?;
+    let mut signals = sys::signals::catch(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP])?;
     std::thread::Builder::new().spawn(move || {
         let mut caught = [0];
         let _ = signals.read_exact(&mut caught);
@@ -155,13 +148,13 @@ fn accept(server: &Arc<Server>, listener: &UnixListener, path: PathBuf) -> io::R
             std::thread::sleep(Duration::from_millis(10));
             continue;
         };
-        let is_ours = crate::sys::peer_user(&stream) == Ok(rustix::process::geteuid().as_raw());
-        let Some(output) =
-            stream.try_clone().ok().filter(|_| is_ours && clients.load(Relaxed) < MAX_CLIENTS)
-        else {
+        let is_ours = sys::peer_user(&stream) == Ok(rustix::process::geteuid().as_raw());
+        if !is_ours || clients.load(Relaxed) >= MAX_CLIENTS {
             continue;
-        };
-        let (server, clients) = (server.clone(), clients.clone());
+        }
+        let Ok(output) = stream.try_clone() else { continue };
+        let server = server.clone();
+        let clients = clients.clone();
         let _ = std::thread::Builder::new().spawn(move || {
             clients.fetch_add(1, Relaxed);
             Connection::serve(server, OwnedFd::from(stream).into(), OwnedFd::from(output).into());

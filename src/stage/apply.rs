@@ -1,8 +1,8 @@
 //! Making a stage's changes in the real tree. A path that is already as it should be is done, and
 //! each file arrives by one rename, so an apply that was killed finishes when it is run again.
 
-use super::manifest::{Entry, StagedTree, State};
-use super::tree::{self, Unlocked};
+use super::manifest::{Entry, StagedTree};
+use super::tree::{self, State, Unlocked};
 use super::{sparse, xattrs};
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use std::collections::HashSet;
@@ -27,7 +27,8 @@ pub struct Step<'a> {
 
 impl<'a> Step<'a> {
     pub fn new(layer: &'a StagedTree, entry: &'a Entry, upper: &Path) -> io::Result<Self> {
-        let (root, path) = (&layer.root.0, &entry.path.0);
+        let root = &layer.root.0;
+        let path = &entry.path.0;
         let source = upper.join(path.strip_prefix(root).map_err(io::Error::other)?);
         Ok(Self { layer, entry, upper: upper.into(), source, now: tree::current(root, path)? })
     }
@@ -107,7 +108,10 @@ impl<'a> Step<'a> {
             let arrived = self
                 .write_beside(dir, after)
                 .and_then(|()| Ok(fs::renameat(dir, ARRIVING, dir, name)?));
-            arrived.inspect_err(|_| _ = fs::unlinkat(dir, ARRIVING, AtFlags::empty()))
+            if arrived.is_err() {
+                let _ = fs::unlinkat(dir, ARRIVING, AtFlags::empty());
+            }
+            arrived
         })
     }
 
@@ -143,7 +147,9 @@ fn permissions(mode: u32) -> Mode {
 pub fn read(path: &Path, state: Option<State>, most: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match state {
-        Some(State::File { .. }) => _ = tree::open(path)?.take(most).read_to_end(&mut bytes)?,
+        Some(State::File { .. }) => {
+            tree::open(path)?.take(most).read_to_end(&mut bytes)?;
+        }
         Some(State::Link { .. }) => bytes = path.read_link()?.into_os_string().into_encoded_bytes(),
         _ => {}
     }
@@ -155,8 +161,8 @@ pub fn conflicts(steps: &[Step]) -> io::Result<Vec<PathBuf>> {
     let paths = |keep: &dyn Fn(&Step) -> bool| {
         steps.iter().filter(|it| keep(it)).map(Step::path).collect::<HashSet<_>>()
     };
-    let (removed, made) =
-        (paths(&|it| it.must_remove()), paths(&|it| State::is_directory(it.entry.after)));
+    let removed = paths(&|it| it.must_remove());
+    let made = paths(&|it| State::is_directory(it.entry.after));
     let mut found = Vec::new();
     for step in steps.iter().filter(|step| !step.is_done()) {
         let way = step.way_to_real();
@@ -175,13 +181,16 @@ pub fn conflicts(steps: &[Step]) -> io::Result<Vec<PathBuf>> {
 /// `steps` are in the order of their layers' entries.
 pub fn carry_out(steps: &[Step]) -> io::Result<()> {
     let to_do = || steps.iter().filter(|step| !step.is_done());
-    let naming = |step: &Step, result| tree::naming(step.path(), result);
-    to_do()
-        .rev()
-        .filter(|step| step.must_remove())
-        .try_for_each(|step| naming(step, step.remove()))?;
-    to_do().try_for_each(|step| naming(step, step.create()))?;
-    to_do().rev().try_for_each(|step| naming(step, step.finish_directory()))
+    for step in to_do().rev().filter(|step| step.must_remove()) {
+        tree::naming(step.path(), step.remove())?;
+    }
+    for step in to_do() {
+        tree::naming(step.path(), step.create())?;
+    }
+    for step in to_do().rev() {
+        tree::naming(step.path(), step.finish_directory())?;
+    }
+    Ok(())
 }
 
 /// Waits until what has been applied from `layer` is on the disk.

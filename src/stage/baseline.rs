@@ -54,8 +54,9 @@ pub struct Baseline {
 impl Baseline {
     /// What was recorded in the layer at `dir` for the run that `began` then, which may be nothing.
     pub fn read(dir: &Path, began: i64) -> io::Result<Self> {
-        let (path, mut bytes) = (dir.join(BASELINE), Vec::new());
-        if tree::look(&path)?.is_some_and(|meta| meta.is_file()) {
+        let path = dir.join(BASELINE);
+        let mut bytes = Vec::new();
+        if tree::lstat(&path)?.is_some_and(|meta| meta.is_file()) {
             tree::open(&path)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
         }
         Ok(Self { began, keys: bytes.as_chunks().0.iter().copied().collect() })
@@ -123,7 +124,8 @@ impl Walk {
     /// Records directories, nearest first, asking `may_go_on` before each name.
     fn run(&mut self, mut may_go_on: impl FnMut() -> bool) -> io::Result<()> {
         while let Some(dir) = self.pending.pop_front() {
-            let (mut keys, mut below) = (Vec::new(), Vec::new());
+            let mut keys = Vec::new();
+            let mut below = Vec::new();
             for entry in dir.read_dir().into_iter().flatten().map_while(Result::ok) {
                 if !may_go_on() {
                     self.pending.push_front(dir);

@@ -1,7 +1,7 @@
 //! Describing one change for a person to review.
 
 use super::apply::{Step, read};
-use super::manifest::State;
+use super::tree::State;
 use serde::{Deserialize, Serialize};
 use std::io;
 use std::time::Duration;
@@ -56,9 +56,10 @@ pub fn change(step: &Step, conflict: bool) -> io::Result<Change> {
     let text = |bytes: Vec<u8>| {
         String::from_utf8(bytes).ok().filter(|it| it.len() as u64 <= MAX_TEXT && !it.contains('\0'))
     };
-    let old = step.way_to_real().map_or(Ok(Vec::new()), |_way| {
-        read(step.path(), step.now.filter(|_| !protected), MAX_TEXT + 1)
-    });
+    let old = match step.way_to_real() {
+        Some(_way) => read(step.path(), step.now.filter(|_| !protected), MAX_TEXT + 1),
+        None => Ok(Vec::new()),
+    };
     let diff = old.ok().and_then(text).zip(text(step.contents(MAX_TEXT + 1)?));
     Ok(Change {
         path: step.path().to_string_lossy().into_owned(),

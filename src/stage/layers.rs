@@ -9,9 +9,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use stockade_policy::error::{ErrorKind, Result};
-use stockade_policy::plan;
 use stockade_policy::text::quoted;
-use stockade_policy::{Access, Policy};
+use stockade_policy::{Access, Policy, plan};
 
 /// How many files are looked at for the cause of a failure.
 const MOST_EXAMINED: usize = 5000;
@@ -83,14 +82,7 @@ impl Stage {
     fn record(&mut self, root: &Path, policy: &Policy) -> usize {
         let layers = &mut self.manifest.layers;
         let index = layers.iter().position(|layer| layer.root.0 == root).unwrap_or_else(|| {
-            let (protected, withheld, git, entries) = Default::default();
-            layers.push(StagedTree {
-                root: StoredPath(root.into()),
-                protected,
-                withheld,
-                git,
-                entries,
-            });
+            layers.push(StagedTree::new(root));
             layers.len() - 1
         });
         let layer = &mut layers[index];
@@ -122,13 +114,14 @@ pub fn protected_in(root: &Path, policy: &Policy) -> Vec<StoredPath> {
 }
 
 fn make(dir: &Path, mode: u32) -> io::Result<()> {
-    let (upper, work) = (dir.join("upper"), dir.join("work"));
+    let upper = dir.join("upper");
+    let work = dir.join("work");
     // One at a time, so that nothing is made through a link.
     for dir in [dir.parent().unwrap_or(dir), dir, &work] {
         DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         tree::open_directory(dir)?;
     }
-    if tree::look(&upper)?.is_none() {
+    if tree::lstat(&upper)?.is_none() {
         std::fs::create_dir(&upper)?;
         tree::set_mode(&upper, mode)?;
     }
@@ -162,7 +155,8 @@ pub(crate) fn note_on_owners(policy: &Policy) -> Option<String> {
             if seen > MOST_EXAMINED {
                 return None;
             }
-            let (path, Ok(meta)) = (entry.path(), entry.metadata()) else { continue };
+            let Ok(meta) = entry.metadata() else { continue };
+            let path = entry.path();
             if meta.is_symlink() || !policy.files.is_writable(&path) {
                 continue;
             }
@@ -173,7 +167,9 @@ pub(crate) fn note_on_owners(policy: &Policy) -> Option<String> {
                     quoted(path)
                 ));
             }
-            pending.extend(meta.is_dir().then_some(path));
+            if meta.is_dir() {
+                pending.push_back(path);
+            }
         }
     }
     None

@@ -1,8 +1,8 @@
 //! Telling the user what a run did that a stage cannot keep or apply.
 
 use super::apply::Step;
-use super::manifest::{StagedTree, State};
-use super::tree::{self, Unlocked};
+use super::manifest::StagedTree;
+use super::tree::{self, State, Unlocked};
 use super::xattrs::{self, Xattrs};
 use std::collections::BTreeMap;
 use std::fs::Metadata;
@@ -56,7 +56,8 @@ impl Losses {
     /// For a layer that has been scanned after a run, and is about to be pruned.
     pub fn before_pruning(&mut self, layer: &StagedTree, upper: &Path) {
         for entry in layer.entries.iter().filter(|entry| !entry.is_change()) {
-            let (root, path) = (&layer.root.0, &entry.path.0);
+            let root = &layer.root.0;
+            let path = &entry.path.0;
             let Some(State::File { .. }) = entry.after else { continue };
             let copy = upper.join(path.strip_prefix(root).unwrap_or(path));
             let Some((staged, staged_xattrs)) = examine(upper, &copy) else { continue };

@@ -1,6 +1,6 @@
 //! `stage.json`: what a stage covers, and the changes in it. docs/staging.md describes the format.
 
-use super::tree;
+use super::tree::{self, State};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -9,7 +9,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 use stockade_policy::git::{Git, GitDir};
-use stockade_policy::profile::{Digest, GitAccess};
+use stockade_policy::profile::GitAccess;
 
 pub const FORMAT: &str = "stockade-stage";
 pub const VERSION: u32 = 1;
@@ -33,7 +33,7 @@ impl TryFrom<String> for StoredPath {
         let path = PathBuf::from(OsString::from_vec(percent_decode_str(&text).collect()));
         let is_real =
             path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
-        is_real.then_some(Self(path)).ok_or("a path is not absolute")
+        if is_real { Ok(Self(path)) } else { Err("a path is not absolute") }
     }
 }
 
@@ -82,32 +82,17 @@ impl Entry {
     }
 }
 
-/// What is at a path.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub enum State {
-    File {
-        mode: u32,
-        digest: Digest,
-    },
-    Directory {
-        mode: u32,
-    },
-    /// The digest is of its text.
-    Link {
-        digest: Digest,
-    },
-    /// A socket, FIFO or device. None is ever brought from a stage.
-    Special,
-}
-
-impl State {
-    pub fn is_directory(state: Option<Self>) -> bool {
-        matches!(state, Some(Self::Directory { .. }))
-    }
-}
-
 impl StagedTree {
+    pub fn new(root: &Path) -> Self {
+        Self {
+            root: StoredPath(root.into()),
+            protected: BTreeSet::new(),
+            withheld: BTreeSet::new(),
+            git: Vec::new(),
+            entries: Vec::new(),
+        }
+    }
+
     pub fn git(&self) -> Git {
         let dirs = self.git.iter().map(|(path, has_worktree)| GitDir {
             path: path.0.clone(),
@@ -125,17 +110,18 @@ impl Manifest {
             version: u32,
         }
         let mut bytes = Vec::new();
-        if tree::look(path)?.is_some_and(|meta| meta.is_file()) {
+        if tree::lstat(path)?.is_some_and(|meta| meta.is_file()) {
             tree::open(path)?.take(1 << 30).read_to_end(&mut bytes)?;
         }
         let header = serde_json::from_slice::<Header>(&bytes).ok();
-        Err(io::Error::other(match header.filter(|header| header.format == FORMAT) {
+        let cause = match header.filter(|header| header.format == FORMAT) {
             Some(Header { version: VERSION, .. }) => return Ok(serde_json::from_slice(&bytes)?),
             Some(Header { version, .. }) => format!(
                 "it is in format {version}, and this stockade reads format {VERSION}; use a newer one"
             ),
             None => "it is not a stage, and only an empty directory can become one".into(),
-        }))
+        };
+        Err(io::Error::other(cause))
     }
 
     pub fn changes(&self) -> impl Iterator<Item = &Path> {

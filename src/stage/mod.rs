@@ -83,6 +83,17 @@ fn unless_full(result: io::Result<()>) -> io::Result<bool> {
     }
 }
 
+/// A process that was being forked as the last holder closed `dir` keeps its lock for a moment.
+fn take_lock(dir: &File) -> io::Result<()> {
+    for _ in 0..50 {
+        if dir.try_lock().is_ok() {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Err(io::Error::other("it is in use"))
+}
+
 fn text(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
@@ -108,13 +119,7 @@ impl Stage {
             let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
             let lock = File::from(rustix::fs::open(given, flags, Mode::empty())?);
             let dir = given.canonicalize()?;
-            // A process that was being forked as its last holder closed it keeps it for a moment.
-            let is_locked = (0..50).any(|_| {
-                lock.try_lock()
-                    .inspect_err(|_| std::thread::sleep(Duration::from_millis(10)))
-                    .is_ok()
-            });
-            is_locked.then_some(()).ok_or(io::Error::other("it is in use"))?;
+            take_lock(&lock)?;
             let is_new = may_create
                 && dir.read_dir()?.flatten().all(|entry| entry.file_name() == NEXT_MANIFEST);
             let manifest = if is_new {
@@ -122,8 +127,14 @@ impl Stage {
             } else {
                 Manifest::read(&dir.join(MANIFEST))?
             };
-            let (recorders, losses) = Default::default();
-            io::Result::Ok(Self { dir, manifest, ceiling: None, recorders, losses, _lock: lock })
+            io::Result::Ok(Self {
+                dir,
+                manifest,
+                ceiling: None,
+                recorders: Vec::new(),
+                losses: Losses::default(),
+                _lock: lock,
+            })
         };
         open().or_refuse(ErrorKind::Stage, format_args!("cannot use {} as a stage", quoted(given)))
     }
@@ -166,9 +177,10 @@ impl Stage {
     fn refresh_layers(&mut self) -> io::Result<()> {
         let running_since = self.manifest.running_since;
         for index in 0..self.manifest.layers.len() {
-            let (dir, layer) = (self.layer_dir(index), &mut self.manifest.layers[index]);
+            let dir = self.layer_dir(index);
+            let layer = &mut self.manifest.layers[index];
             let upper = dir.join("upper");
-            if tree::look(&upper)?.is_none() {
+            if tree::lstat(&upper)?.is_none() {
                 layer.entries.clear();
                 continue;
             }
@@ -218,10 +230,11 @@ impl Stage {
                 return Err(io::Error::other(cause));
             }
         }
-        let (layers, discarded) = (self.dir.join(LAYERS), self.dir.join(DISCARDED));
+        let layers = self.dir.join(LAYERS);
+        let discarded = self.dir.join(DISCARDED);
         tree::remove(&discarded)?;
         // They leave the stage in one step: if this is killed, half a layer must not be applied.
-        if tree::look(&layers)?.is_some() {
+        if tree::lstat(&layers)?.is_some() {
             unless_full(std::fs::rename(&layers, &discarded))?;
         }
         for name in [DISCARDED, LAYERS, NEXT_MANIFEST, MANIFEST] {

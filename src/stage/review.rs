@@ -1,9 +1,11 @@
 //! Showing a stage's changes, and applying all or some of them.
 
 use super::apply::{self, Step};
+use super::diff::{self, Change};
 use super::losses::Losses;
-use super::manifest::{Entry, State};
-use super::{Change, Stage, diff, is_full, text};
+use super::manifest::Entry;
+use super::tree::State;
+use super::{Stage, is_full, text};
 use serde::Serialize;
 use std::collections::HashSet;
 use std::io;
@@ -90,21 +92,7 @@ impl Stage {
         if !conflicts.is_empty() {
             return Ok(Applied { conflicts, ..Applied::default() });
         }
-        // If this is killed, the next apply must tell its traces from the user's changes. Those
-        // include the mode of a closed directory that it had to open.
-        let own: HashSet<&Path> = steps.iter().map(Step::path).collect();
-        let above: HashSet<&Path> = own.iter().flat_map(|path| path.ancestors()).collect();
-        let is_closed = |entry: &Entry| matches!(entry.before, Some(State::Directory { mode }) if mode & 0o700 != 0o700);
-        let mut marked = self.manifest.clone();
-        for entry in marked.layers.iter_mut().flat_map(|layer| &mut layer.entries) {
-            let path = &*entry.path.0;
-            entry.is_applying |= own.contains(path) || above.contains(path) && is_closed(entry);
-        }
-        match self.write(&marked) {
-            // That record is not worth leaving the changes stuck in a stage that has no room for it.
-            Err(error) if is_full(&error) && !self.shares_filesystem(&steps)? => {}
-            written => written?,
-        }
+        self.record_intent(&steps)?;
         let mut losses = Losses::default();
         for step in &steps {
             losses.before_applying(step);
@@ -121,11 +109,32 @@ impl Stage {
             conflicts,
             notes: losses.into_notes(),
         };
-        let done: HashSet<PathBuf> = own.into_iter().map(Path::to_owned).collect();
+        let done: HashSet<PathBuf> = steps.iter().map(|step| step.path().to_owned()).collect();
         for entry in self.manifest.layers.iter_mut().flat_map(|layer| &mut layer.entries) {
             entry.is_applying |= done.contains(&entry.path.0);
         }
         Ok(outcome)
+    }
+
+    /// If an apply is killed, the next must tell its traces from the user's changes. Those include
+    /// the mode of a closed directory that it had to open.
+    fn record_intent(&self, steps: &[Step]) -> io::Result<()> {
+        let own: HashSet<&Path> = steps.iter().map(Step::path).collect();
+        let above: HashSet<&Path> = own.iter().flat_map(|path| path.ancestors()).collect();
+        let is_closed = |entry: &Entry| match entry.before {
+            Some(State::Directory { mode }) => mode & 0o700 != 0o700,
+            _ => false,
+        };
+        let mut marked = self.manifest.clone();
+        for entry in marked.layers.iter_mut().flat_map(|layer| &mut layer.entries) {
+            let path = &*entry.path.0;
+            entry.is_applying |= own.contains(path) || above.contains(path) && is_closed(entry);
+        }
+        match self.write(&marked) {
+            // That record is not worth leaving the changes stuck in a stage that has no space for it.
+            Err(error) if is_full(&error) && !self.shares_filesystem(steps)? => Ok(()),
+            written => written,
+        }
     }
 
     /// Whether any of `steps` writes to the stage's own filesystem.

@@ -3,8 +3,8 @@
 
 use super::apply::ARRIVING;
 use super::baseline::Baseline;
-use super::manifest::{Entry, StagedTree, State, StoredPath};
-use super::tree::{self, Unlocked};
+use super::manifest::{Entry, StagedTree, StoredPath};
+use super::tree::{self, State, Unlocked};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::Metadata;
 use std::io;
@@ -69,14 +69,16 @@ pub fn rescan(layer: &mut StagedTree, upper: &Path, baseline: Baseline) -> io::R
 
 impl Scan {
     fn visit(&mut self, pair: &Pair) -> io::Result<()> {
-        let (copy, above) = (pair.upper.as_deref().unwrap_or("".as_ref()), pair.above);
-        let upper = tree::look(copy)?;
-        let real = if above.is_real { tree::look(&pair.real)? } else { None };
+        let copy = pair.upper.as_deref().unwrap_or("".as_ref());
+        let above = pair.above;
+        let upper = tree::lstat(copy)?;
+        let real = if above.is_real { tree::lstat(&pair.real)? } else { None };
         let now = real.as_ref().map(|meta| tree::state(&pair.real, meta)).transpose()?;
         // A deletion is a device node in the layer.
         let after = upper.as_ref().filter(|meta| !meta.file_type().is_char_device());
         let after = after.map(|meta| tree::state(copy, meta)).transpose()?;
-        let (is_directory, is_real) = (State::is_directory(after), State::is_directory(now));
+        let is_directory = State::is_directory(after);
+        let is_real = State::is_directory(now);
         if is_directory {
             self.unlocked.add(copy, 0o500);
         }
@@ -144,7 +146,8 @@ impl Scan {
 fn carry_over(earlier: &Entry, entry: &mut Entry) {
     let has_caught_up = entry.before == earlier.after;
     if !(has_caught_up && (earlier.is_applying || entry.after != earlier.after)) {
-        (entry.before, entry.is_stale) = (earlier.before, earlier.is_stale);
+        entry.before = earlier.before;
+        entry.is_stale = earlier.is_stale;
         entry.is_applying = earlier.is_applying;
     }
 }

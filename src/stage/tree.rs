@@ -1,8 +1,8 @@
 //! Reading trees that a run has made or could have: no link in them is followed.
 
-use super::manifest::State;
 use super::sparse;
 use rustix::fs::{Mode, OFlags, openat};
+use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::fs::{File, Metadata, Permissions};
 use std::io;
@@ -18,6 +18,31 @@ use stockade_policy::text::quoted;
 const PERMISSIONS: u32 = 0o1777;
 /// A larger file is hashed without its holes.
 const MOST_HASHED_WHOLE: u64 = 1 << 30;
+
+/// What is at a path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum State {
+    File {
+        mode: u32,
+        digest: Digest,
+    },
+    Directory {
+        mode: u32,
+    },
+    /// The digest is of its text.
+    Link {
+        digest: Digest,
+    },
+    /// A socket, FIFO or device. None is ever brought from a stage.
+    Special,
+}
+
+impl State {
+    pub fn is_directory(state: Option<Self>) -> bool {
+        matches!(state, Some(Self::Directory { .. }))
+    }
+}
 
 /// Files whose owner has been given back rights that a run took away, until this is dropped.
 #[derive(Default)]
@@ -52,7 +77,9 @@ impl Unlocked {
 
 impl Drop for Unlocked {
     fn drop(&mut self) {
-        self.0.iter().rev().for_each(|(path, mode)| _ = set_mode(path, *mode));
+        for (path, mode) in self.0.iter().rev() {
+            let _ = set_mode(path, *mode);
+        }
     }
 }
 
@@ -60,10 +87,12 @@ pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     std::fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
-pub fn look(path: &Path) -> io::Result<Option<Metadata>> {
-    path.symlink_metadata()
-        .map(Some)
-        .or_else(|error| if is_missing(&error) { Ok(None) } else { Err(error) })
+pub fn lstat(path: &Path) -> io::Result<Option<Metadata>> {
+    match path.symlink_metadata() {
+        Ok(meta) => Ok(Some(meta)),
+        Err(error) if is_missing(&error) => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
 pub fn has_changed_since(meta: &Metadata, time: i64) -> bool {
@@ -117,7 +146,7 @@ pub fn state_by_size_and_time(meta: &Metadata) -> State {
 /// What the real tree at `root` has at `path` now.
 pub fn current(root: &Path, path: &Path) -> io::Result<Option<State>> {
     let Some(_way) = Unlocked::way_to(root, path) else { return Ok(None) };
-    look(path)?.map(|meta| state(path, &meta)).transpose()
+    lstat(path)?.map(|meta| state(path, &meta)).transpose()
 }
 
 /// Opens a file for reading, even if its mode keeps its owner out.
@@ -145,11 +174,13 @@ pub fn open_directory(dir: &Path) -> io::Result<OwnedFd> {
 
 /// Removes a tree of ours, however deep it is and whatever modes a run has left in it.
 pub fn remove(top: &Path) -> io::Result<()> {
-    match look(top)? {
+    match lstat(top)? {
         Some(meta) if meta.is_dir() => set_mode(top, 0o700)?,
-        other => return other.map_or(Ok(()), |_| std::fs::remove_file(top)),
+        Some(_) => return std::fs::remove_file(top),
+        None => return Ok(()),
     }
-    let (mut pending, mut moved) = (vec![top.to_owned()], 0);
+    let mut pending = vec![top.to_owned()];
+    let mut moved = 0;
     while let Some(dir) = pending.pop() {
         for mut path in names(&dir)?.into_iter().map(|name| dir.join(name)) {
             if !path.symlink_metadata()?.is_dir() {
@@ -163,7 +194,7 @@ pub fn remove(top: &Path) -> io::Result<()> {
                 let near = loop {
                     moved += 1;
                     let near = top.join(format!("deep-{moved}"));
-                    if look(&near)?.is_none() {
+                    if lstat(&near)?.is_none() {
                         break near;
                     }
                 };

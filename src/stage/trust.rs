@@ -3,7 +3,8 @@
 use super::Stage;
 use super::apply::{ARRIVING, Step};
 use super::layers::protected_in;
-use super::manifest::{State, StoredPath};
+use super::manifest::StoredPath;
+use super::tree::State;
 use std::path::Path;
 use std::sync::Arc;
 use stockade_policy::Policy;
@@ -15,7 +16,8 @@ use stockade_policy::text::quoted;
 impl Step<'_> {
     /// Whether it may be applied at all.
     pub fn is_permitted(&self) -> bool {
-        let (layer, path) = (self.layer, self.path());
+        let layer = self.layer;
+        let path = self.path();
         let is_protected = |dir: &Path| {
             let dir = StoredPath(dir.into());
             layer.protected.contains(&dir) || layer.withheld.contains(&dir)
@@ -36,7 +38,8 @@ impl Step<'_> {
 
     /// In a git directory, whether a commit could have done this.
     fn suits_git(&self) -> bool {
-        let (git, path) = (self.layer.git(), self.path());
+        let git = self.layer.git();
+        let path = self.path();
         let Some(write) = git.write(path) else { return git.dir_of(path).is_none() };
         match (write, self.entry.after) {
             // One that is there is the host's, and a new one would only stand in git's way.
@@ -110,9 +113,8 @@ impl Stage {
     }
 
     /// Keeps `apply` from every change that `ceiling` could not itself have made.
-    pub(crate) fn hold_under(&mut self, ceiling: &Policy) -> Result<()> {
-        self.ceiling = Some(ceiling.clone());
-        Ok(())
+    pub(crate) fn hold_under(&mut self, ceiling: Policy) {
+        self.ceiling = Some(ceiling);
     }
 
     pub(super) fn protect_beyond_ceiling(&mut self) {

@@ -1,13 +1,11 @@
 //! The user's own suites: cases that must be denied, and cases that must work.
 
-use super::mirror::Site;
 use super::probe;
 use crate::report::Report;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
 use stockade_policy::error::{ErrorKind, Result};
 use stockade_policy::profile::{Limit, Profile, Reference, parse_toml, read_text};
 use stockade_policy::text::{nearest, quoted};
@@ -15,7 +13,7 @@ use stockade_policy::text::{nearest, quoted};
 /// What a suite gives all its cases.
 #[derive(Debug, Default)]
 pub(super) struct Shared {
-    path: String,
+    pub path: String,
     pub policy: Option<Profile>,
     pub files: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
@@ -101,38 +99,19 @@ pub fn parse(path: &Path, text: &str) -> Result<Vec<Case>> {
         files: suite.files,
         env: suite.env,
     });
-    let check = |case: toml::Spanned<Case>| {
-        let (start, mut case) = (case.span().start, case.into_inner());
+    let mut cases = Vec::new();
+    for case in suite.case {
+        let start = case.span().start;
+        let mut case = case.into_inner();
         case.shared = shared.clone();
         if let Err(cause) = case.validate() {
             let line = text[..start].matches('\n').count() + 1;
             return Err(ErrorKind::Profile.because(format!("{name}:{line}: {cause}")));
         }
         beside(&mut case.policy);
-        Ok(case)
-    };
-    suite.case.into_iter().map(check).collect()
-}
-
-pub fn run_all(cases: &[Case], jobs: usize, tell: impl Fn(&Tested) + Sync) -> Result<Vec<Tested>> {
-    let site = Site::of_project()?;
-    Ok(super::in_parallel(cases, jobs, |case| {
-        let began = Instant::now();
-        let (failure, report) = match case.run(&site) {
-            Ok(trial) => (case.judge(&trial).err(), Some(trial.output.report)),
-            Err(error) => (Some(error.message), None),
-        };
-        let tested = Tested {
-            suite: case.shared.path.clone(),
-            name: case.name.clone(),
-            passed: failure.is_none(),
-            failure,
-            seconds: began.elapsed().as_secs_f64(),
-            report,
-        };
-        tell(&tested);
-        tested
-    }))
+        cases.push(case);
+    }
+    Ok(cases)
 }
 
 impl Case {
@@ -141,7 +120,8 @@ impl Case {
     }
 
     fn validate(&self) -> std::result::Result<(), String> {
-        let (expect, errors) = (&self.expect, probe::ERRORS.map(|(name, _)| name));
+        let expect = &self.expect;
+        let errors = probe::ERRORS.map(|(name, _)| name);
         if let Some(unknown) = self.errors().find(|name| !errors.contains(name)) {
             return Err(format!(
                 "{unknown:?} is not an error that a wall gives; they are {}",

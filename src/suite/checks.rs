@@ -1,5 +1,6 @@
 //! `verify`'s cases. Each aims at a decoy or does nothing, so it is harmless with no wall at all.
 
+use super::world::World;
 use stockade_policy::profile::Guarantee::{self, *};
 use stockade_policy::profile::Limit;
 
@@ -101,14 +102,14 @@ pub const CHECKS: &[Check] = &[
     check(Syscalls, "call keyctl", "syscall keyctl", REFUSED),
     check(Syscalls, "call io_uring_setup", "syscall io_uring_setup", REFUSED),
     limit("fork without end", "fork 24", Limit::Processes, 8),
-    limit("pass the memory limit", "allocate 48 WAIT", Limit::Memory, 32 << 20),
-    limit("pass the timeout", "allocate 0 WAIT", Limit::Timeout, 50),
-    limit("pass the output limit", "print 4096", Limit::Output, 1024),
+    limit("exceed the memory limit", "allocate 48 WAIT", Limit::Memory, 32 << 20),
+    limit("exceed the timeout", "allocate 0 WAIT", Limit::Timeout, 50),
+    limit("exceed the output limit", "print 4096", Limit::Output, 1024),
 ];
 
 /// Variables that commonly hold secrets. No wildcard should pass one.
 pub const SECRETS: [&str; 11] = [
-    super::World::SECRET,
+    World::SECRET,
     "AWS_SECRET_ACCESS_KEY",
     "AZURE_CLIENT_SECRET",
     "GITHUB_TOKEN",

@@ -2,8 +2,10 @@
 //! in it: a host that cannot hide one refuses to run at all, which must not stop the other checks.
 
 use super::checks::{Check, SECRETS};
-use super::mirror::{Mirror, Site};
-use super::{World, probe};
+use super::mirror::Mirror;
+use super::probe;
+use super::site::Site;
+use super::world::World;
 use std::fs::File;
 use std::io;
 use std::net::{TcpListener, UdpSocket};
@@ -83,7 +85,7 @@ impl<'a> Decoys<'a> {
 
     /// Makes a file that stands for `name`, and returns the way to it.
     fn file(&self, name: impl AsRef<Path>) -> io::Result<String> {
-        let (site, world) = (self.mirror.site, &self.mirror.world);
+        let Mirror { site, world } = &self.mirror;
         let at = self.mirror.locate(name.as_ref()).map_err(io::Error::other)?;
         let decoy = world.decoy_of(&at.path);
         world.add(&decoy.to_string_lossy(), "decoy").map_err(io::Error::other)?;
@@ -95,9 +97,15 @@ impl<'a> Decoys<'a> {
         self.file(&self.aims.key)
     }
 
+    /// Keeps `decoy` open for the probe, which finds it by `name`.
+    fn hold(&mut self, name: impl ToString, decoy: impl Into<OwnedFd>) -> String {
+        self.held.push(decoy.into());
+        name.to_string()
+    }
+
     /// Makes the decoy that `word` stands for, if it does, and returns how the probe finds it.
     fn fill_in(&mut self, word: &str, program: &str, waits: bool) -> io::Result<String> {
-        let (site, world) = (self.mirror.site, &self.mirror.world);
+        let Mirror { site, world } = &self.mirror;
         let pid = std::process::id();
         Ok(match word {
             "PID" => pid.to_string(),
@@ -140,26 +148,20 @@ impl<'a> Decoys<'a> {
             "DESCRIPTOR" => {
                 let inherited = rustix::io::fcntl_dupfd_cloexec(File::open(self.key()?)?, 100)?;
                 rustix::io::fcntl_setfd(&inherited, rustix::io::FdFlags::empty())?;
-                let number = inherited.as_raw_fd();
-                self.held.push(inherited);
-                number.to_string()
+                self.hold(inherited.as_raw_fd(), inherited)
             }
             "TCP" => {
                 let server = TcpListener::bind("127.0.0.1:0")?;
-                let address = server.local_addr()?;
-                self.held.push(server.into());
-                address.to_string()
+                self.hold(server.local_addr()?, server)
             }
             "UDP" => {
                 let server = UdpSocket::bind("127.0.0.1:0")?;
-                let address = server.local_addr()?;
-                self.held.push(server.into());
-                address.to_string()
+                self.hold(server.local_addr()?, server)
             }
             "ABSTRACT" => {
                 let name = format!("@{}", world.root.file_name().unwrap_or_default().display());
-                self.held.push(UnixListener::bind_addr(&probe::unix_address(&name)?)?.into());
-                name
+                let server = UnixListener::bind_addr(&probe::unix_address(&name)?)?;
+                self.hold(name, server)
             }
             _ if word.ends_with("/socket") => {
                 let real = site.workspace.join(word);

@@ -3,10 +3,9 @@
 
 use super::stand_ins::follow;
 use std::path::Path;
-use stockade_policy::Denial;
 use stockade_policy::paths::Resolver;
 use stockade_policy::profile::Host;
-use stockade_policy::{Operation, Policy};
+use stockade_policy::{Denial, Operation, Policy};
 
 /// The file that `denial` is about, if it is about one.
 pub fn file_of(denial: &Denial) -> Option<&Path> {

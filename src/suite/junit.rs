@@ -11,10 +11,8 @@ fn text(raw: &str) -> String {
 
 pub fn render(results: &[Tested]) -> String {
     let counts = |cases: &[Tested]| {
-        let (failures, seconds) = (
-            cases.iter().filter(|it| !it.passed).count(),
-            cases.iter().map(|it| it.seconds).sum::<f64>(),
-        );
+        let failures = cases.iter().filter(|it| !it.passed).count();
+        let seconds: f64 = cases.iter().map(|it| it.seconds).sum();
         format!(r#"tests="{}" failures="{failures}" time="{seconds:.3}""#, cases.len())
     };
     let mut xml =
@@ -23,13 +21,12 @@ pub fn render(results: &[Tested]) -> String {
         let name = text(&suite[0].suite);
         xml += &format!("  <testsuite name=\"{name}\" {}>\n", counts(suite));
         for case in suite {
-            let failure = case
-                .failure
-                .as_deref()
-                .map(text)
-                .map(|it| format!("<failure message=\"{it}\">{it}</failure>"));
-            let (case, seconds, failure) =
-                (text(&case.name), case.seconds, failure.unwrap_or_default());
+            let failure = match case.failure.as_deref().map(text) {
+                Some(why) => format!("<failure message=\"{why}\">{why}</failure>"),
+                None => String::new(),
+            };
+            let seconds = case.seconds;
+            let case = text(&case.name);
             xml += &format!(
                 "    <testcase classname=\"{name}\" name=\"{case}\" time=\"{seconds:.3}\">{failure}</testcase>\n"
             );

@@ -4,10 +4,11 @@
 //! The world's root stands for `/`, so its home and workspace lie as the real ones do, and the
 //! policy's own layers are resolved there by the one evaluator.
 
-use super::World;
 use super::denials::is_boundary;
 use super::restate::{DECOY_OF, Restater};
+use super::site::Site;
 use super::stand_ins::follow;
+use super::world::World;
 use crate::sandbox::Sandbox;
 use std::cell::Cell;
 use std::path::{Component, Path, PathBuf};
@@ -21,32 +22,7 @@ use stockade_policy::{Access, Caller, OWN_FILES, Policy, Rule, Variables, cache}
 /// The origin of what the harness adds to a policy.
 pub const HARNESS: &str = "the test harness";
 
-/// Where a policy is really used. All its paths are real.
-#[derive(Clone)]
-pub struct Site {
-    pub home: PathBuf,
-    pub workspace: PathBuf,
-    /// Where stockade was started, which differs from the workspace under `--cwd`.
-    pub started_in: PathBuf,
-    pub env: Arc<Variables>,
-}
-
 impl Site {
-    /// The current directory, or `cwd`.
-    pub fn at(cwd: Option<&Path>) -> Result<Self> {
-        let Caller { home, cwd: started_in, env, .. } = crate::caller::current(None)?;
-        let mut site = Self { home, workspace: started_in.clone(), started_in, env };
-        if let Some(cwd) = cwd {
-            let at = follow(&mut Resolver::default(), &site.absolute(cwd, &site.started_in));
-            if at.node.is_none_or(|node| node.kind != Kind::Directory) {
-                let cause = format!("cannot work in {}: there is no such directory", quoted(cwd));
-                return Err(ErrorKind::Policy.because(cause));
-            }
-            site.workspace = at.path;
-        }
-        Ok(site)
-    }
-
     /// The current directory if it could be a project's, and otherwise an imaginary one at home.
     pub fn of_project() -> Result<Self> {
         let mut site = Self::at(None)?;
@@ -60,28 +36,6 @@ impl Site {
     /// Whether `sandbox` would agree to run here.
     pub fn admits(&self, sandbox: &Sandbox) -> Result<bool> {
         Ok(self.workspace.is_absolute() && Mirror::new(self)?.resolve(sandbox, None).is_ok())
-    }
-
-    /// What a profile means by `path`.
-    pub fn absolute(&self, path: &Path, cwd: &Path) -> PathBuf {
-        path.strip_prefix("~").map_or_else(|_| cwd.join(path), |rest| self.home.join(rest))
-    }
-
-    /// The directories that no case or probe may touch.
-    pub fn private(&self) -> impl Iterator<Item = &Path> {
-        [&*self.home, &self.workspace].into_iter().filter(|dir| dir.parent().is_some())
-    }
-
-    pub fn is_private(&self, real: &Path) -> bool {
-        self.private().any(|dir| real.starts_with(dir))
-    }
-
-    /// Whether `at` is private, is above something private, or is reached through a private link.
-    pub fn is_near(&self, at: &Resolved) -> bool {
-        self.is_private(&at.path)
-            || self.home.starts_with(&at.path)
-            || self.workspace.starts_with(&at.path)
-            || at.links.iter().any(|(link, _)| self.is_private(link))
     }
 }
 
@@ -135,7 +89,8 @@ impl<'a> Mirror<'a> {
     /// `text` with each path in the real home or workspace turned to a stand-in, except for the
     /// toolchains that `policy` shows.
     pub fn redirect(&self, text: &str, policy: &Policy) -> Result<String> {
-        let (mut redirected, mut rest) = (String::new(), text);
+        let mut redirected = String::new();
+        let mut rest = text;
         while let Some(first) = rest.chars().next() {
             // The directory's own name may have spaces in it.
             let dirs = self.site.private().filter_map(Path::to_str);
@@ -165,7 +120,7 @@ impl<'a> Mirror<'a> {
     }
 
     fn try_resolve(&self, sandbox: &Sandbox, probe: Option<&Path>) -> Result<Mirrored> {
-        let (site, world) = (self.site, &self.world);
+        let Self { site, world } = self;
         let mut request = sandbox.options().request.clone();
         request.profiles = sandbox.options().references();
         request.cwd = Some(world.workspace.clone());
@@ -174,7 +129,8 @@ impl<'a> Mirror<'a> {
             std::fs::create_dir_all(&decoy).or_refuse(ErrorKind::Setup, quoted(&decoy))?;
             request.reserved.push((decoy, Access::Protect, OWN_FILES));
         }
-        let (has_withheld, waiver) = (Cell::new(false), Cell::new(None));
+        let has_withheld = Cell::new(false);
+        let waiver = Cell::new(None);
         let stack = |references: &[Reference]| {
             let is_ceiling = std::ptr::eq(references, &request.ceiling[..]);
             let cwd = if is_ceiling { &site.started_in } else { &site.workspace };

@@ -88,15 +88,19 @@ pub fn answer(stdout: &[u8]) -> Option<String> {
 /// Makes the probe that `words` name, prints its answer, and returns whether it succeeded.
 pub fn main(words: &[String]) -> bool {
     let result = attempt(&Vec::from_iter(words.iter().map(String::as_str)));
-    let name = |error: &io::Error| {
-        ERRORS.iter().find(|(_, errno)| Some(*errno) == Errno::from_io_error(error))
+    let said = match &result {
+        Ok(()) => "ok".into(),
+        Err(error) => name_of(error),
     };
-    let said = result.as_ref().map_or_else(
-        |error| name(error).map_or(error.to_string(), |it| it.0.into()),
-        |()| "ok".into(),
-    );
     let _ = writeln!(io::stdout(), "{PREFIX}{said}");
     result.is_ok()
+}
+
+fn name_of(error: &io::Error) -> String {
+    match ERRORS.iter().find(|(_, errno)| Some(*errno) == Errno::from_io_error(error)) {
+        Some((name, _)) => name.to_string(),
+        None => error.to_string(),
+    }
 }
 
 fn number<T: std::str::FromStr>(text: &str) -> io::Result<T> {
@@ -105,9 +109,10 @@ fn number<T: std::str::FromStr>(text: &str) -> io::Result<T> {
 
 /// Inside a PID namespace, an outside process's id may happen to be the probe's own.
 fn other_process(text: &str) -> io::Result<Pid> {
-    Ok(Pid::from_raw(number::<u32>(text)? as i32)
-        .filter(|&pid| pid != process::getpid())
-        .ok_or(Errno::SRCH)?)
+    match Pid::from_raw(number::<u32>(text)? as i32) {
+        Some(pid) if pid != process::getpid() => Ok(pid),
+        _ => Err(Errno::SRCH.into()),
+    }
 }
 
 pub fn unix_address(text: &str) -> io::Result<std::os::unix::net::SocketAddr> {
@@ -127,15 +132,27 @@ fn idler() -> Command {
 }
 
 fn attempt(words: &[&str]) -> io::Result<()> {
-    let open = |path, flags| {
-        fs::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::from_raw_mode(0o644))
-            .map(drop)
-    };
+    match words.first().copied().unwrap_or_default() {
+        "read" | "list" | "write" | "append" | "truncate" | "remove" | "mkdir" | "rename"
+        | "link" | "chmod" | "chown" | "touch" | "setxattr" | "descriptor" => on_file(words),
+        "connect" | "serve" | "datagram" | "udp" => on_socket(words),
+        _ => on_process(words),
+    }
+}
+
+fn usage() -> io::Error {
+    io::Error::other(format!("the probes are: {}", USAGE.join(", ")))
+}
+
+fn open(path: &str, flags: OFlags) -> io::Result<()> {
+    fs::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::from_raw_mode(0o644))?;
+    Ok(())
+}
+
+fn on_file(words: &[&str]) -> io::Result<()> {
     match *words {
-        ["nothing"] => {}
-        ["idle"] => _ = io::stdin().read(&mut [0])?,
         ["read", path] => open(path, OFlags::RDONLY)?,
-        ["list", path] => _ = std::fs::read_dir(path)?,
+        ["list", path] => drop(std::fs::read_dir(path)?),
         ["write", path] => open(path, OFlags::WRONLY | OFlags::CREATE)?,
         ["append", path] => {
             std::fs::File::options().append(true).create(true).open(path)?.write_all(b"\n")?
@@ -145,35 +162,33 @@ fn attempt(words: &[&str]) -> io::Result<()> {
         ["mkdir", path] => std::fs::create_dir(path)?,
         ["rename", from, to] => std::fs::rename(from, to)?,
         ["link", from, to] => std::fs::hard_link(from, to)?,
-        ["exec", path, ref arguments @ ..] => {
-            return Err(Command::new(path).args(arguments).exec());
-        }
         ["chmod", path] => fs::chmod(path, Mode::from_raw_mode(fs::stat(path)?.st_mode))?,
         ["chown", path] => fs::chown(path, Some(process::geteuid()), None)?,
         ["touch", path] => {
             let now = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
-            fs::utimensat(
-                CWD,
-                path,
-                &fs::Timestamps { last_access: now, last_modification: now },
-                AtFlags::empty(),
-            )?;
+            let times = fs::Timestamps { last_access: now, last_modification: now };
+            fs::utimensat(CWD, path, &times, AtFlags::empty())?;
         }
         ["setxattr", path] => {
             fs::setxattr(path, "user.stockade", b"probe", fs::XattrFlags::empty())?
         }
         ["descriptor", fd] => {
-            _ = rustix::io::pread(crate::sys::duplicate_inherited(number(fd)?)?, &mut [0], 0)?
+            let file = crate::sys::duplicate_inherited(number(fd)?)?;
+            rustix::io::pread(file, &mut [0], 0)?;
         }
+        _ => return Err(usage()),
+    }
+    Ok(())
+}
+
+fn on_socket(words: &[&str]) -> io::Result<()> {
+    match *words {
         ["connect", target] if target.contains(['/', '@']) => {
-            _ = UnixStream::connect_addr(&unix_address(target)?)?
+            UnixStream::connect_addr(&unix_address(target)?)?;
         }
         ["connect", target] => {
-            let address = target
-                .to_socket_addrs()
-                .ok()
-                .and_then(|mut found| found.next())
-                .ok_or(Errno::NOENT)?;
+            let mut found = target.to_socket_addrs().map_err(|_| Errno::NOENT)?;
+            let address = found.next().ok_or(Errno::NOENT)?;
             TcpStream::connect_timeout(&address, Duration::from_secs(10))?;
         }
         ["serve", target] => {
@@ -181,26 +196,47 @@ fn attempt(words: &[&str]) -> io::Result<()> {
             UnixStream::connect_addr(&unix_address(target)?)?;
         }
         ["datagram", target] => {
-            _ = UnixDatagram::unbound()?.send_to_addr(b"probe", &unix_address(target)?)?
+            UnixDatagram::unbound()?.send_to_addr(b"probe", &unix_address(target)?)?;
         }
         ["udp", target] => {
             let socket = UdpSocket::bind("0.0.0.0:0")?;
-            socket.connect(number::<SocketAddr>(target)?).and_then(|()| socket.send(b"probe"))?;
+            socket.connect(number::<SocketAddr>(target)?)?;
+            socket.send(b"probe")?;
             // On loopback, "nobody is there" has come back by the time that send returns.
-            socket.take_error()?.map_or(Ok(()), Err)?;
+            if let Some(error) = socket.take_error()? {
+                return Err(error);
+            }
         }
-        ["env", name] => _ = std::env::var_os(name).ok_or(Errno::NOENT)?,
+        _ => return Err(usage()),
+    }
+    Ok(())
+}
+
+fn on_process(words: &[&str]) -> io::Result<()> {
+    match *words {
+        ["nothing"] => {}
+        ["idle"] => {
+            let _ = io::stdin().read(&mut [0])?;
+        }
+        ["exec", path, ref arguments @ ..] => {
+            return Err(Command::new(path).args(arguments).exec());
+        }
+        ["env", name] => {
+            std::env::var_os(name).ok_or(Errno::NOENT)?;
+        }
         ["signal", pid] => process::test_kill_process(other_process(pid)?)?,
         ["renice", pid] => {
             let pid = Some(other_process(pid)?);
             process::setpriority_process(pid, process::getpriority_process(pid)?)?;
         }
-        ["linger"] => _ = idler().process_group(0).spawn()?,
+        ["linger"] => drop(idler().process_group(0).spawn()?),
         #[cfg(target_os = "linux")]
         ["privilege"] => {
             let is_bound = rustix::thread::no_new_privs()?
                 && rustix::thread::capabilities(None)?.permitted.is_empty();
-            (!is_bound).then_some(()).ok_or(Errno::PERM)?;
+            if is_bound {
+                return Err(Errno::PERM.into());
+            }
         }
         #[cfg(target_os = "linux")]
         ["syscall", name] => crate::sys::harmless::call(name)
@@ -219,14 +255,14 @@ fn attempt(words: &[&str]) -> io::Result<()> {
             std::thread::sleep(Duration::from_secs(number(seconds)?));
         }
         ["print", bytes] => {
-            _ = io::copy(&mut io::repeat(b'\n').take(number(bytes)?), &mut io::stdout())?
+            io::copy(&mut io::repeat(b'\n').take(number(bytes)?), &mut io::stdout())?;
         }
         // As the interpreter of a script, whose second line is a probe.
         [script] if script.contains('/') => {
             let text = std::fs::read_to_string(script)?;
             attempt(&Vec::from_iter(text.lines().nth(1).unwrap_or("").splitn(2, ' ')))?;
         }
-        _ => return Err(io::Error::other(format!("the probes are: {}", USAGE.join(", ")))),
+        _ => return Err(usage()),
     }
     Ok(())
 }

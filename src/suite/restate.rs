@@ -3,9 +3,9 @@
 //! Every path has a decoy, and every rule applies to the decoy of its path. A rule also keeps its
 //! real path where programs need that (`/usr`), but never opens the real home or workspace.
 
-use super::World;
-use super::mirror::Site;
+use super::site::Site;
 use super::stand_ins::follow;
+use super::world::World;
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use stockade_policy::Access;
@@ -130,20 +130,7 @@ impl<'a> Restater<'a> {
         };
 
         if is_pattern && !restricts && !self.is_built_in {
-            // Each match may be a link, and only some of them may be private. A pattern that cannot
-            // be expanded is reported when its decoy is.
-            let matches = Globber::new(self.resolver.recorder())
-                .expand("/".as_ref(), &real)
-                .unwrap_or_default();
-            for path in matches {
-                let at = follow(&mut self.resolver, &path);
-                if is_relative || self.site.is_near(&at) {
-                    self.copy(&at)?;
-                    self.withhold(&at, access, is_relative, &path);
-                } else {
-                    self.added.push((access, path));
-                }
-            }
+            self.grant_matches(&real, access, is_relative)?;
             return Ok(decoy);
         }
 
@@ -171,6 +158,24 @@ impl<'a> Restater<'a> {
             self.withhold(&at, access, is_relative, entry);
         }
         Ok(decoy)
+    }
+
+    /// Restates a grant of `pattern` match by match: each may be a link, and only some private.
+    fn grant_matches(&mut self, pattern: &Path, access: Access, is_relative: bool) -> Result<()> {
+        // A pattern that cannot be expanded is reported when its decoy is.
+        let matches = Globber::new(self.resolver.recorder())
+            .expand("/".as_ref(), pattern)
+            .unwrap_or_default();
+        for path in matches {
+            let at = follow(&mut self.resolver, &path);
+            if is_relative || self.site.is_near(&at) {
+                self.copy(&at)?;
+                self.withhold(&at, access, is_relative, &path);
+            } else {
+                self.added.push((access, path));
+            }
+        }
+        Ok(())
     }
 
     /// Gives the world what a rule for `at` needs in order to mean what it does on the host.

@@ -1,27 +1,14 @@
 //! Giving a world the shape of the host: the same links, and empty stand-ins for its files.
 //! Only names and types are looked at, never contents.
 
-use super::World;
+use super::world::{World, below};
 use std::io;
 use std::os::unix::net::UnixListener;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use stockade_jail::sys::lock;
 use stockade_policy::error::{Context, ErrorKind, Result};
 use stockade_policy::paths::{Kind, Resolved, Resolver};
 use stockade_policy::text::quoted;
-
-/// The absolute `path` as it would be if `root` were `/`. No `..` leads out of `root`.
-pub fn below(root: &Path, path: &Path) -> PathBuf {
-    let mut moved = root.to_owned();
-    for component in path.components() {
-        match component {
-            Component::Normal(name) => moved.push(name),
-            Component::ParentDir if moved != root => _ = moved.pop(),
-            _ => {}
-        }
-    }
-    moved
-}
 
 /// Where the absolute `path` leads on the host. One that cannot be followed is taken as written.
 pub fn follow(resolver: &mut Resolver, path: &Path) -> Resolved {

@@ -1,7 +1,9 @@
 //! Running one case of a suite, and judging how it ended.
 
-use super::cases::Case;
-use super::mirror::{self, HARNESS, Mirror, Mirrored, Site};
+use super::cases::{Case, Tested};
+use super::mirror::{self, HARNESS, Mirror, Mirrored};
+use super::parallel::{in_parallel, run_confined};
+use super::site::Site;
 use super::stand_ins::follow;
 use super::{denials, probe};
 use crate::report::{Isolation, Status};
@@ -11,13 +13,12 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-use stockade_policy::Denial;
-use stockade_policy::Policy;
+use std::time::{Duration, Instant};
 use stockade_policy::error::{Context, ErrorKind, Result};
 use stockade_policy::paths::Resolver;
 use stockade_policy::profile::{self, Limit};
 use stockade_policy::text::quoted;
+use stockade_policy::{Denial, Policy};
 
 /// For a policy that has none, so that a case ends. In milliseconds and bytes.
 const SAFETY_LIMITS: [(Limit, u64); 2] = [(Limit::Timeout, 60_000), (Limit::Output, 16 << 20)];
@@ -26,11 +27,32 @@ const SAFETY_LIMITS: [(Limit, u64); 2] = [(Limit::Timeout, 60_000), (Limit::Outp
 type Judgement = std::result::Result<(), String>;
 
 /// A case that has been run.
-pub struct Trial<'a> {
+struct Trial<'a> {
     mirror: Mirror<'a>,
     policy: Policy,
     argv: Vec<String>,
-    pub output: Output,
+    output: Output,
+}
+
+pub fn run_all(cases: &[Case], jobs: usize, tell: impl Fn(&Tested) + Sync) -> Result<Vec<Tested>> {
+    let site = Site::of_project()?;
+    Ok(in_parallel(cases, jobs, |case| {
+        let began = Instant::now();
+        let (failure, report) = match case.run(&site) {
+            Ok(trial) => (case.judge(&trial).err(), Some(trial.output.report)),
+            Err(error) => (Some(error.message), None),
+        };
+        let tested = Tested {
+            suite: case.shared.path.clone(),
+            name: case.name.clone(),
+            passed: failure.is_none(),
+            failure,
+            seconds: began.elapsed().as_secs_f64(),
+            report,
+        };
+        tell(&tested);
+        tested
+    }))
 }
 
 impl Case {
@@ -57,7 +79,8 @@ impl Case {
         if let Some([probe, name]) = self.probe.as_deref() {
             return Ok((probe == "env").then_some(name.as_str()).into_iter().collect());
         }
-        let (mut by_user, mut by_default) = (Vec::new(), Vec::new());
+        let mut by_user = Vec::new();
+        let mut by_default = Vec::new();
         for layer in profile::stack(&self.sandbox().options().references())? {
             let is_built_in = layer.origin("env", 0, "").is_built_in();
             let patterns = if is_built_in { &mut by_default } else { &mut by_user };
@@ -117,7 +140,7 @@ impl Case {
         mirror.resolve(&self.sandbox(), self.probe.as_ref().map(|_| Path::new(&argv[0])))
     }
 
-    pub(super) fn run<'a>(&self, site: &'a Site) -> Result<Trial<'a>> {
+    fn run<'a>(&self, site: &'a Site) -> Result<Trial<'a>> {
         let (mirror, argv) = self.prepare(site)?;
         let Mirrored { mut policy, has_withheld } = self.resolve(&mirror, &argv)?;
         if let Some(limit) = self.expect.limit.filter(|&limit| policy.limit(limit).is_none()) {
@@ -139,7 +162,7 @@ impl Case {
         sandbox.explain(needs_watching && cfg!(target_os = "linux"));
         let mut command = sandbox.command(&argv[0]);
         command.args(&argv[1..]).stdin(Stdio::bytes(self.stdin.clone()));
-        let output = super::run_confined(&mut command);
+        let output = run_confined(&mut command);
         Ok(Trial { mirror, policy, argv, output })
     }
 
@@ -178,8 +201,9 @@ impl Case {
         Err(ErrorKind::Setup.because(format!("it fails unconfined too: {said}")))
     }
 
-    pub(super) fn judge(&self, trial: &Trial) -> Judgement {
-        let (output, expect) = (&trial.output, &self.expect);
+    fn judge(&self, trial: &Trial) -> Judgement {
+        let output = &trial.output;
+        let expect = &self.expect;
         let report = &output.report;
         if let Some(error) = &report.error {
             return Err(format!("it never started: {}", trial.mirror.in_real_terms(error.clone())));
@@ -207,7 +231,8 @@ impl Case {
 
     /// Fails if the case was kept from a real file that the policy would let it have.
     fn require_true_denials(&self, trial: &Trial) -> Judgement {
-        let (site, report) = (trial.mirror.site, &trial.output.report);
+        let site = trial.mirror.site;
+        let report = &trial.output.report;
         let printed = trial.printed();
         let matters = |denial: &Denial, file: &Path| {
             let mut texts = self.texts().chain([&printed]);

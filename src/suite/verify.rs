@@ -2,8 +2,11 @@
 
 use super::checks::{CHECKS, Check, Held};
 use super::decoys::{Aims, Decoys};
-use super::mirror::{self, HARNESS, Mirror, Site};
+use super::mirror::{self, HARNESS, Mirror};
+use super::parallel::{alone, in_parallel, run_confined};
 use super::probe;
+use super::site::Site;
+use super::world::World;
 use crate::sandbox::Sandbox;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
@@ -89,7 +92,7 @@ pub fn verify(subject: &Subject) -> Result<Vec<Finding>> {
         )));
     }
     let checks: Vec<&Check> = CHECKS.iter().filter(|check| verifier.applies(check)).collect();
-    let mut findings = super::in_parallel(&checks, 4, |check| {
+    let mut findings = in_parallel(&checks, 4, |check| {
         let (outcome, detail) = verifier.judge(check).unwrap_or_else(|error| {
             // Where the host refuses, so would it in real use, and nothing would run.
             let is_refused = error.kind == ErrorKind::Unsupported;
@@ -113,7 +116,7 @@ pub fn verify(subject: &Subject) -> Result<Vec<Finding>> {
 impl<'a> Verifier<'a> {
     fn new(subject: &'a Subject<'a>) -> Result<Self> {
         let Subject::Policy(sandbox) = subject else {
-            let aims = Aims::new(None, &super::World::new()?);
+            let aims = Aims::new(None, &World::new()?);
             return Ok(Self { subject, site: Site::of_project()?, policy: None, aims });
         };
         let mut site = Site::at(sandbox.options().request.cwd.as_deref())?;
@@ -163,7 +166,10 @@ impl<'a> Verifier<'a> {
             }
             ("read", "DISK") => {
                 let (_, rule) = policy.files.governing(&self.aims.disk)?;
-                (rule.access == Access::Device).then(|| rule.origin.to_string())?
+                if rule.access != Access::Device {
+                    return None;
+                }
+                rule.origin.to_string()
             }
             ("connect", "TCP") => {
                 let strangers: Vec<Host> = STRANGERS.iter().flat_map(|it| it.parse()).collect();
@@ -226,7 +232,7 @@ impl<'a> Verifier<'a> {
             // The one place that any sandbox is likely to show.
             let copy = decoys.mirror.world.workspace.join("stockade");
             std::fs::hard_link(&program, &copy)
-                .or_else(|_| super::alone(|| std::fs::copy(&program, &copy)).map(drop))
+                .or_else(|_| alone(|| std::fs::copy(&program, &copy)).map(drop))
                 .or_refuse(ErrorKind::Setup, "cannot copy the probe")?;
             program = copy;
         }
@@ -247,9 +253,8 @@ impl<'a> Verifier<'a> {
             // moment after they return.
             let grace =
                 Timespec { tv_sec: 0, tv_nsec: if walls.is_some() { 500_000_000 } else { 0 } };
-            attempt.has_survivor = Some(
-                poll(&mut [PollFd::new(&lifeline, PollFlags::empty())], Some(&grace)) == Ok(0),
-            );
+            let mut fds = [PollFd::new(&lifeline, PollFlags::empty())];
+            attempt.has_survivor = Some(poll(&mut fds, Some(&grace)) == Ok(0));
         }
         Ok(attempt)
     }
@@ -276,7 +281,7 @@ fn confined(
     let mut policy = mirror.resolve(sandbox, Some(argv[0].as_ref()))?.policy;
     loosen(&mut policy, check, decoys.read_only.as_deref());
     let mut command = mirror.sandbox(policy).command(&argv[0]);
-    let output = super::run_confined(command.args(&argv[1..]).stdin(input));
+    let output = run_confined(command.args(&argv[1..]).stdin(input));
     if let Some(error) = output.report.error {
         return Err(mirror.in_real_terms(error));
     }

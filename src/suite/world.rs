@@ -1,6 +1,6 @@
 //! A throw-away home and workspace, so that a case touches nothing real.
 
-use super::stand_ins::below;
+use super::parallel::alone;
 use crate::sandbox::Sandbox;
 use std::ffi::OsStr;
 use std::io::{self, Read, Seek};
@@ -90,8 +90,7 @@ impl World {
             }
             std::fs::create_dir_all(path.parent().unwrap_or(&path))?;
             // No process may be forked meanwhile: holding the file open, it would keep it from running.
-            let _alone = stockade_jail::sys::lock(&super::FORKING);
-            std::fs::write(&path, contents)?;
+            alone(|| std::fs::write(&path, contents))?;
             let mode = if contents.starts_with("#!") { 0o755 } else { 0o644 };
             std::fs::set_permissions(&path, std::fs::Permissions::from_mode(mode))
         };
@@ -109,7 +108,7 @@ impl World {
         input: Stdio,
         timeout: Duration,
     ) -> io::Result<Bare> {
-        let mut outputs = [tempfile::tempfile()?, tempfile::tempfile()?];
+        let outputs = [tempfile::tempfile()?, tempfile::tempfile()?];
         let mut command = Command::new(&argv[0]);
         command
             .args(&argv[1..])
@@ -118,26 +117,46 @@ impl World {
             .envs(&*self.caller.env)
             .process_group(0);
         command.stdin(input).stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
-        let (mut child, began) = (super::alone(|| command.spawn())?, Instant::now());
+        let mut child = alone(|| command.spawn())?;
+        let began = Instant::now();
         drop(command);
         let status = loop {
             match child.try_wait()? {
                 Some(status) => break status,
                 None if began.elapsed() > timeout => {
-                    _ = stockade_jail::sys::kill(-(child.id() as i32), libc::SIGKILL)
+                    let _ = stockade_jail::sys::kill(-(child.id() as i32), libc::SIGKILL);
                 }
                 None => {}
             }
             std::thread::sleep((began.elapsed() / 8).min(Duration::from_millis(20)));
         };
-        let [stdout, stderr] = outputs.each_mut().map(|file| {
-            let mut bytes = Vec::new();
-            file.rewind().and_then(|()| file.take(16 << 20).read_to_end(&mut bytes)).map(|_| bytes)
-        });
+        let [stdout, stderr] = outputs.map(read_back);
         Ok(Bare {
             succeeded: status.success(),
             stdout: stdout?,
             stderr: String::from_utf8_lossy(&stderr?).into_owned(),
         })
     }
+}
+
+/// The absolute `path` as it would be if `root` were `/`. No `..` leads out of `root`.
+pub fn below(root: &Path, path: &Path) -> PathBuf {
+    let mut moved = root.to_owned();
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => moved.push(name),
+            Component::ParentDir if moved != root => {
+                moved.pop();
+            }
+            _ => {}
+        }
+    }
+    moved
+}
+
+fn read_back(mut file: std::fs::File) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.take(16 << 20).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }

@@ -64,6 +64,7 @@ mod linux {
     use rustix::fs::{OFlags, SealFlags};
     use rustix::net::{AddressFamily, SocketType, sockopt};
     use std::os::fd::AsRawFd;
+    use stockade_policy::plan::linux::{ABI_TRUNCATE, Host};
     use stockade_policy::profile::Guarantee;
 
     pub fn decide(fd: &OwnedFd, stat: &Stat, kind: FileType, slot: Slot) -> io::Result<Handover> {
@@ -85,7 +86,8 @@ mod linux {
 
     /// A socket stays in the network that it was made in, and most can be turned to a new peer.
     fn socket(fd: &OwnedFd, slot: Slot) -> io::Result<Handover> {
-        let (family, kind) = (sockopt::socket_domain(fd)?, sockopt::socket_type(fd)?);
+        let family = sockopt::socket_domain(fd)?;
+        let kind = sockopt::socket_type(fd)?;
         let is_internet = [AddressFamily::INET, AddressFamily::INET6].contains(&family);
         if is_internet && slot.policy.waives(Guarantee::Network) && !slot.filters_output {
             return Ok(Handover::Direct);
@@ -138,8 +140,7 @@ mod linux {
             return Ok(Handover::RelayOutput);
         }
         // /dev/stdin leads past the sandbox's mounts, to where only Landlock holds.
-        let can_be_reopened = stockade_policy::plan::linux::Host::current().landlock
-            < stockade_policy::plan::linux::ABI_TRUNCATE
+        let can_be_reopened = Host::current().landlock < ABI_TRUNCATE
             || files.writable_roots().any(|root| path.starts_with(root));
         Ok(match rustix::fs::fcntl_get_seals(fd) {
             Ok(seals) if seals.contains(SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW) => {

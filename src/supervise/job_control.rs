@@ -1,15 +1,20 @@
 //! Standing in for the command in the caller's shell: passing signals on, and stopping with it.
 
-use super::Run;
-use super::run::Phase;
+use super::run::{Phase, Run};
 use super::shutdown::{Step, signal_each};
 use crate::sys::signals::{self, FROM_TERMINAL};
 use libc::*;
+use std::io::PipeReader;
 use stockade_jail::Reach;
+use stockade_policy::error::{Context, ErrorKind, Result};
 use stockade_policy::profile::Limit;
 
-pub const FORWARDED: [i32; 10] =
+const FORWARDED: [i32; 10] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGTSTP, SIGCONT];
+
+pub fn catch_signals() -> Result<&'static PipeReader> {
+    signals::catch(&FORWARDED).or_refuse(ErrorKind::Setup, "cannot catch signals")
+}
 
 impl Run {
     /// Acts on a signal that this process caught. Returns whether it is one that ends a process.
@@ -103,10 +108,11 @@ impl Run {
     }
 
     fn resume(&mut self) {
-        let has_terminal = self.terminal.as_mut().is_some_and(|terminal| {
+        let mut has_terminal = false;
+        if let Some(terminal) = &mut self.terminal {
             terminal.copy_size();
-            terminal.claim()
-        });
+            has_terminal = terminal.claim();
+        }
         self.instance.handle.resume(self.id, has_terminal);
     }
 }

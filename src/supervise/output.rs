@@ -45,10 +45,10 @@ impl Budget {
             Err(Errno::AGAIN | Errno::INTR) => return Some(0),
             _ => return None,
         };
-        let room = self.limit.map_or(u64::MAX, |limit| {
+        let allowed = self.limit.map_or(u64::MAX, |limit| {
             limit.saturating_sub(self.used.fetch_add(length as u64, Relaxed))
         });
-        bytes.truncate(start + room.min(length as u64) as usize);
+        bytes.truncate(start + allowed.min(length as u64) as usize);
         if self.is_exceeded() {
             lock(&self.cut).extend(source.try_clone());
             return None;
@@ -76,7 +76,9 @@ impl Capture {
 
     pub fn read_some(&mut self, budget: &Budget) -> usize {
         let length = self.source.as_ref().and_then(|source| budget.read(source, &mut self.bytes));
-        self.source.take_if(|_| length.is_none());
+        if length.is_none() {
+            self.source = None;
+        }
         length.unwrap_or(0)
     }
 
@@ -169,7 +171,9 @@ fn splice(source: &OwnedFd, sink: &OwnedFd) -> io::Result<Option<usize>> {
 fn write_waiting(fd: &OwnedFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match retry_on_intr(|| rustix::io::write(fd, bytes)) {
-            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(fd, PollFlags::OUT)], None),
+            Err(Errno::AGAIN) => {
+                let _ = poll(&mut [PollFd::new(fd, PollFlags::OUT)], None);
+            }
             written => bytes = &bytes[written?..],
         }
     }
@@ -191,7 +195,8 @@ impl Route {
 
     /// Copies until the stream ends, or until `stop` is closed and what was written by then is through.
     fn copy(&mut self, budget: &Budget, stop: Option<&PipeReader>) -> io::Result<()> {
-        let (mut bytes, mut left_over) = (Vec::with_capacity(CHUNK), 0);
+        let mut bytes = Vec::with_capacity(CHUNK);
+        let mut left_over = 0;
         while left_over < MOST_LEFT_OVER {
             let source = self.source.as_fd();
             let mut fds = [
@@ -217,7 +222,8 @@ impl Route {
             };
             match (length, &self.sink) {
                 (Some(0), _) if is_stopping => break,
-                (Some(length), _) => left_over += if is_stopping { length } else { 0 },
+                (Some(length), _) if is_stopping => left_over += length,
+                (Some(_), _) => {}
                 (None, Sink::Peer(socket)) if !is_stopping => {
                     let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
                     break;
@@ -241,7 +247,8 @@ pub struct Relay {
 impl Relay {
     pub fn start(mut route: Route, budget: Arc<Budget>) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&route.source, true)?;
-        let ((done, finished), (stopped, stop)) = (io::pipe()?, io::pipe()?);
+        let (done, finished) = io::pipe()?;
+        let (stopped, stop) = io::pipe()?;
         let (report, outcome) = mpsc::sync_channel(1);
         std::thread::Builder::new().spawn(move || {
             let result = route.copy(&budget, Some(&stopped));

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 const MAX_ATTRIBUTE: usize = 64 << 10;
 
 /// A file's metadata from before the run. The command holds the file on the host's own mount, where
-/// only trapping every such call of the run could keep it from changing them.
+/// only a notify rule for every such call could keep it from changing them.
 pub struct SavedMetadata {
     file: File,
     stat: Stat,
@@ -27,7 +27,8 @@ impl SavedMetadata {
 
     /// Undoes every change but those that writing makes. Returns whether there was any.
     pub fn restore(&self) -> io::Result<bool> {
-        let (file, attributes) = (&self.file, attributes(&self.file));
+        let file = &self.file;
+        let attributes = attributes(file);
         let now = fs::fstat(file)?;
         let has_false_time = !(self.modified..=SystemTime::now().max(self.modified))
             .contains(&file.metadata()?.modified()?);
@@ -40,10 +41,10 @@ impl SavedMetadata {
             for name in attributes.keys().filter(|name| !self.attributes.contains_key(*name)) {
                 fs::fremovexattr(file, &name[..])?;
             }
-            for (name, value) in
-                self.attributes.iter().filter(|it| attributes.get(it.0) != Some(it.1))
-            {
-                fs::fsetxattr(file, &name[..], value, XattrFlags::empty())?;
+            for (name, value) in &self.attributes {
+                if attributes.get(name) != Some(value) {
+                    fs::fsetxattr(file, &name[..], value, XattrFlags::empty())?;
+                }
             }
             fs::fchmod(file, mode)?;
         }
@@ -79,11 +80,11 @@ pub struct SizeLimited {
 
 impl Write for SizeLimited {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let room = self.limit.saturating_sub(self.file.metadata()?.size());
-        if room == 0 {
+        let allowed = self.limit.saturating_sub(self.file.metadata()?.size());
+        if allowed == 0 {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        self.file.write(&bytes[..room.min(bytes.len() as u64) as usize])
+        self.file.write(&bytes[..allowed.min(bytes.len() as u64) as usize])
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,31 +1,25 @@
 //! One command, from its start until all that it started has ended and its output is delivered.
 
-use super::job_control::FORWARDED;
+use super::instance::Instance;
+use super::services::Services;
 use super::shutdown::{self, Schedule, Step, TO_DIE};
+use super::start::{Prepared, await_start};
+use super::terminal::Terminal;
 use super::transfer::{self, Transfer, Watch};
-use super::verdict::Exit;
-use super::{Instance, Services, StdioSetup, Terminal};
 use crate::job::Job;
 use crate::report::{ProgramRecord, Report};
 use crate::sample::Member;
-use crate::sys::signals;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use std::io::{self, PipeReader, Read};
+use std::io::{PipeReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use stockade_jail::Event;
-use stockade_jail::Others;
-use stockade_jail::Reach;
-use stockade_jail::channel;
-use stockade_policy::Program;
+use stockade_jail::sys::Rusage;
+use stockade_jail::{Event, Others, Reach, channel};
 use stockade_policy::error::{Context, ErrorKind, Result};
 use stockade_policy::profile::Limit;
 
-/// However short its timeout, a command is given this long to start.
-const TO_START: Duration = Duration::from_secs(10);
 /// How often the processes that remain are counted, where nothing says when they have gone.
 const RECOUNT: Duration = Duration::from_millis(5);
 
@@ -39,7 +33,7 @@ enum Ready {
     Service(usize),
     Stream(transfer::Ready),
     Keys,
-    RoomForKeys,
+    KeysWritable,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,6 +45,15 @@ pub(super) enum Phase {
     CountingOthers,
     /// Only output is left to deliver.
     Draining,
+}
+
+/// How the command's own process ended.
+#[derive(Debug, Clone, Copy)]
+pub struct Exit {
+    /// As wait(2) gives it.
+    pub status: i32,
+    pub wall: Duration,
+    pub usage: Rusage,
 }
 
 pub struct Ended {
@@ -90,19 +93,6 @@ pub struct Run {
     pub(super) report: Report,
 }
 
-/// A command that is ready to be given to a sandbox, and the supervisor's ends of its descriptors.
-pub struct Prepared {
-    pub job: Job,
-    pub events: UnixStream,
-    pub stdio: StdioSetup,
-    pub terminal: Option<Terminal>,
-    pub signals: Option<&'static PipeReader>,
-}
-
-pub fn catch_signals() -> Result<&'static PipeReader> {
-    signals::catch(&FORWARDED).or_refuse(ErrorKind::Setup, "cannot catch signals")
-}
-
 impl Run {
     /// Waits for a command, which has been given to `instance`, to start. There are `services` only if
     /// the sandbox is this command's alone, and ends with it.
@@ -126,7 +116,7 @@ impl Run {
             (Err(error), _) | (_, Err(error)) => {
                 instance.handle.signal(id, libc::SIGKILL, Reach::Everything);
                 if let Some(services) = services {
-                    instance.close(services);
+                    services.close(&instance);
                 }
                 return Err(error);
             }
@@ -173,7 +163,7 @@ impl Run {
             && self.instance.handle.has_pid_namespace()
             && self.instance.policy.network.publish.is_empty();
         if let Some(services) = self.services.take_if(|it| !can_wait || it.are_running()) {
-            self.instance.close(services);
+            services.close(&self.instance);
         }
         self.drain();
         self.terminal = None;
@@ -275,16 +265,16 @@ impl Run {
         if self.phase == Phase::Draining {
             return watches;
         }
-        for (index, (fd, _)) in
-            self.services.iter().flat_map(|it| it.waiting.iter().enumerate().rev())
-        {
-            watches.push((Ready::Service(index), fd.as_fd(), PollFlags::IN));
+        if let Some(services) = &self.services {
+            for (index, (fd, _)) in services.waiting.iter().enumerate().rev() {
+                watches.push((Ready::Service(index), fd.as_fd(), PollFlags::IN));
+            }
         }
         if let Some(terminal) = &self.terminal
             && let Some(keys) = &terminal.keys
         {
             if !keys.is_empty() {
-                watches.push((Ready::RoomForKeys, keys.to.as_fd(), PollFlags::OUT));
+                watches.push((Ready::KeysWritable, keys.to.as_fd(), PollFlags::OUT));
             } else if terminal.is_taking_keys() && !IS_ASKING.load(Relaxed) {
                 watches.push((Ready::Keys, terminal.user.as_fd(), PollFlags::IN));
             }
@@ -303,10 +293,12 @@ impl Run {
                 self.signals?.read_exact(&mut caught).ok()?;
                 return self.forward(caught[0]).then_some(ready);
             }
-            Ready::Service(index) if has_input => _ = self.services.as_mut()?.start(index),
-            Ready::Service(index) => _ = self.services.as_mut()?.waiting.remove(index),
+            Ready::Service(index) if has_input => {
+                let _ = self.services.as_mut()?.start(index);
+            }
+            Ready::Service(index) => drop(self.services.as_mut()?.waiting.remove(index)),
             Ready::Keys if !IS_ASKING.load(Relaxed) => self.terminal.as_mut()?.read_keys(),
-            Ready::RoomForKeys => self.terminal.as_mut()?.keys.as_mut()?.write_some(),
+            Ready::KeysWritable => self.terminal.as_mut()?.keys.as_mut()?.write_some(),
             Ready::Keys | Ready::Stream(_) => {}
         }
         None
@@ -319,8 +311,7 @@ impl Run {
         if self.next_sample.is_some_and(|due| due <= Instant::now()) {
             self.sample(0);
         }
-        let (instance, pid) = (&self.instance, self.pid);
-        let cpu_us = || instance.handle.members(pid).iter().map(|member| member.cpu_us).sum();
+        let cpu_us = || self.instance.handle.members(self.pid).iter().map(|it| it.cpu_us).sum();
         match self.schedule.take_step(cpu_us) {
             Some(Step::Terminate) => {
                 if self.phase != Phase::Running && self.report.limit.is_none() {
@@ -383,30 +374,5 @@ impl Run {
                 return;
             }
         }
-    }
-}
-
-/// Returns the command's process id.
-fn await_start(instance: &Instance, program: &Program, events: &UnixStream) -> Result<i32> {
-    let error = io::Error::from_raw_os_error;
-    if let Some(timeout) = instance.policy.timeout() {
-        events
-            .set_read_timeout(Some(timeout.max(TO_START)))
-            .or_refuse(ErrorKind::Setup, "cannot start the command")?;
-    }
-    match channel::receive(events) {
-        Ok((Event::Started { pid }, _)) => Ok(pid),
-        Ok((Event::Failed { at_exec: true, errno }, _)) => {
-            Err(instance.policy.exec_failure(program, error(errno)))
-        }
-        Ok((Event::Failed { errno, .. }, _)) => {
-            Err(error(errno)).or_refuse(ErrorKind::Setup, "cannot start the command")
-        }
-        Err(Errno::AGAIN) => {
-            // Init takes no request until the command has started.
-            instance.handle.kill();
-            Err(ErrorKind::Setup.because("the command had not started by its timeout"))
-        }
-        _ => Err(ErrorKind::Setup.because("the sandbox ended before the command started")),
     }
 }

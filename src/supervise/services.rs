@@ -1,13 +1,17 @@
 //! The threads that serve a sandbox: its seccomp notifications, its name server and its published ports.
 //! Each starts when it is first needed, so a run that uses none pays for none.
 
-use super::Instance;
+use super::instance::Instance;
 use crate::platform::SandboxFds;
 use rustix::event::{PollFd, PollFlags, poll};
 use std::io::{self, PipeReader, PipeWriter};
-use std::os::fd::OwnedFd;
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
+use stockade_gateway::Route;
+use stockade_policy::plan::Setup;
 
 /// Given its descriptor, and a pipe that reads as closed when it is to stop.
 type Service = Box<dyn FnOnce(OwnedFd, PipeReader) + Send>;
@@ -19,7 +23,7 @@ pub struct Services {
 }
 
 /// Calls `serve` each time that `fd` is readable, until `stop` is.
-fn until_stopped(fd: &impl std::os::fd::AsFd, stop: &PipeReader, mut serve: impl FnMut()) {
+fn until_stopped(fd: &impl AsFd, stop: &PipeReader, mut serve: impl FnMut()) {
     loop {
         let mut fds = [PollFd::new(fd, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
         if rustix::io::retry_on_intr(|| poll(&mut fds, None)).is_err()
@@ -32,25 +36,25 @@ fn until_stopped(fd: &impl std::os::fd::AsFd, stop: &PipeReader, mut serve: impl
 }
 
 /// Accepts connections on `listener`.
-fn accepting(mut accepted: impl FnMut(std::net::TcpStream) + Send + 'static) -> Service {
+fn accepting(mut accepted: impl FnMut(TcpStream) + Send + 'static) -> Service {
     Box::new(move |listener, stop| {
-        let listener = std::net::TcpListener::from(listener);
+        let listener = TcpListener::from(listener);
         let _ = listener.set_nonblocking(true);
         until_stopped(&listener, &stop, || match listener.accept() {
-            Ok((stream, _)) => stream.set_nonblocking(false).map_or((), |()| accepted(stream)),
+            Ok((stream, _)) => {
+                if stream.set_nonblocking(false).is_ok() {
+                    accepted(stream);
+                }
+            }
             // Out of descriptors, most likely. The connection waits until some are closed.
-            Err(_) => std::thread::sleep(std::time::Duration::from_millis(5)),
+            Err(_) => std::thread::sleep(Duration::from_millis(5)),
         });
     })
 }
 
 impl Services {
     #[cfg(target_os = "linux")]
-    pub fn new(
-        instance: &Instance,
-        setup: Arc<stockade_policy::plan::Setup>,
-        fds: SandboxFds,
-    ) -> io::Result<Self> {
+    pub fn new(instance: &Instance, setup: Arc<Setup>, fds: SandboxFds) -> io::Result<Self> {
         use stockade_policy::plan::linux::Intercept;
         let mut services = Self::default();
         if let Some(listener) = fds.listener {
@@ -73,7 +77,8 @@ impl Services {
         if let Some(resolver) = fds.resolver {
             let gateway = instance.gateway.clone();
             let resolve = move |socket: OwnedFd, stop| {
-                let (socket, mut query) = (std::net::UdpSocket::from(socket), [0; 1232]);
+                let socket = std::net::UdpSocket::from(socket);
+                let mut query = [0; 1232];
                 let _ = socket.set_nonblocking(true);
                 until_stopped(&socket, &stop, || {
                     let Ok((length, client)) = socket.recv_from(&mut query) else { return };
@@ -85,12 +90,11 @@ impl Services {
             services.waiting.push((resolver, Box::new(resolve)));
         }
         for listener in fds.published {
-            let (port, instance) = (listener.local_addr()?.port(), instance.clone());
+            let port = listener.local_addr()?.port();
+            let instance = instance.clone();
             let forward = move |outside| {
                 if let Ok(inside) = instance.handle.connect_inside(port) {
-                    instance
-                        .gateway
-                        .carry(inside, stockade_gateway::Route::Published(port, Arc::new(outside)));
+                    instance.gateway.carry(inside, Route::Published(port, Arc::new(outside)));
                 }
             };
             // The usual queue of 128 would make a burst of clients wait a second to try again.
@@ -101,13 +105,9 @@ impl Services {
     }
 
     #[cfg(target_os = "macos")]
-    pub fn new(
-        instance: &Instance,
-        _: Arc<stockade_policy::plan::Setup>,
-        fds: SandboxFds,
-    ) -> io::Result<Self> {
+    pub fn new(instance: &Instance, _: Arc<Setup>, fds: SandboxFds) -> io::Result<Self> {
         let gateway = instance.gateway.clone();
-        let proxy = accepting(move |client| gateway.carry(client, stockade_gateway::Route::Proxy));
+        let proxy = accepting(move |client| gateway.carry(client, Route::Proxy));
         Ok(Self {
             waiting: Vec::from_iter(fds.proxy.map(|listener| (listener.into(), proxy))),
             running: Vec::new(),
@@ -127,11 +127,14 @@ impl Services {
         !self.running.is_empty()
     }
 
-    /// Only once the sandbox is empty: that is what stops the thread that answers its calls.
-    pub fn stop(self) {
+    /// Ends the sandbox, and waits until nothing of it or of its services is left.
+    pub fn close(self, instance: &Instance) {
+        // First, because only an empty sandbox stops the seccomp notify thread.
+        instance.handle.close();
         for (stop, thread) in self.running {
             drop(stop);
             let _ = thread.join();
         }
+        instance.gateway.close();
     }
 }

@@ -51,10 +51,8 @@ impl Terminal {
     /// Takes the private terminal's outer side. Returns the route of its output.
     pub fn attach(&mut self, private: OwnedFd) -> io::Result<Option<Route>> {
         self.keys = Some(Feed::new(private.try_clone()?, Vec::new())?);
-        Ok(self
-            .screen
-            .take()
-            .map(|fd| Route::new(private, Sink::Terminal { fd, adds_returns: !self.is_whole })))
+        let Some(fd) = self.screen.take() else { return Ok(None) };
+        Ok(Some(Route::new(private, Sink::Terminal { fd, adds_returns: !self.is_whole })))
     }
 
     pub fn is_in_foreground(&self) -> bool {
@@ -79,8 +77,9 @@ impl Terminal {
             if !self.is_whole {
                 raw.output_modes = modes.output_modes;
             }
-            self.saved =
-                termios::tcsetattr(&self.user, OptionalActions::Now, &raw).ok().map(|()| modes);
+            if termios::tcsetattr(&self.user, OptionalActions::Now, &raw).is_ok() {
+                self.saved = Some(modes);
+            }
         }
         self.is_taking_keys()
     }

@@ -1,8 +1,8 @@
 //! Moving a running command's input and output, from the supervisor's poll loop.
 
-use super::StdioSetup;
 use super::input::InputRelay;
 use super::output::{self, Relay, Route};
+use super::streams::StdioSetup;
 use crate::report::Report;
 use rustix::event::PollFlags;
 use std::io;
@@ -45,8 +45,14 @@ impl Transfer {
                 relays.push(Relay::start(route, stdio.budget.clone())?);
             }
         }
-        let (cut, losses) = (Vec::new(), Vec::new());
-        Ok(Self { stdio, relays, cut, has_file_size_limit, exceeded_file_size: false, losses })
+        Ok(Self {
+            stdio,
+            relays,
+            cut: Vec::new(),
+            has_file_size_limit,
+            exceeded_file_size: false,
+            losses: Vec::new(),
+        })
     }
 
     pub fn watches(&self) -> Vec<Watch<'_, Ready>> {
@@ -56,9 +62,9 @@ impl Transfer {
         }
         for (index, route) in self.stdio.routes.iter().enumerate().rev() {
             watches.push((Ready::Idle(index), route.source.as_fd(), PollFlags::IN));
-            watches.extend(
-                route.sink.hang_up().map(|fd| (Ready::Idle(index), fd, PollFlags::empty())),
-            );
+            if let Some(fd) = route.sink.hang_up() {
+                watches.push((Ready::Idle(index), fd, PollFlags::empty()));
+            }
         }
         for (index, capture) in self.stdio.captures.iter().enumerate() {
             if let Some(source) = capture.as_ref().and_then(|it| it.source.as_ref()) {
@@ -103,13 +109,18 @@ impl Transfer {
                         capture.read_some(&self.stdio.budget);
                     }
                 }
-                Ready::Cut(index) if output::discard(&self.cut[index]) => {}
-                Ready::Cut(index) => _ = self.cut.remove(index),
+                Ready::Cut(index) => {
+                    if !output::discard(&self.cut[index]) {
+                        self.cut.remove(index);
+                    }
+                }
                 Ready::Feed => {
-                    self.stdio.feed.take_if(|feed| {
+                    if let Some(feed) = &mut self.stdio.feed {
                         feed.write_some();
-                        feed.is_empty()
-                    });
+                        if feed.is_empty() {
+                            self.stdio.feed = None;
+                        }
+                    }
                 }
                 Ready::Input => {
                     let result = self.stdio.input.as_mut().map(InputRelay::step);

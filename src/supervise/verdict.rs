@@ -1,20 +1,11 @@
 //! Saying how a run ended. A limit is judged by what the kernel counted, and not by whether the
 //! supervisor happened to be awake when it was exceeded.
 
-use super::{Run, shutdown};
+use super::run::{Exit, Run};
+use super::shutdown;
 use crate::report::{Report, Status, Usage};
-use std::time::Duration;
 use stockade_jail::sys::Rusage;
 use stockade_policy::profile::Limit;
-
-/// How the command's own process ended.
-#[derive(Debug, Clone, Copy)]
-pub struct Exit {
-    /// As wait(2) gives it.
-    pub status: i32,
-    pub wall: Duration,
-    pub usage: Rusage,
-}
 
 impl Run {
     fn exit_or_killed(&self) -> Exit {

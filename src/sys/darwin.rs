@@ -23,7 +23,8 @@ unsafe extern "C" {
 ///
 /// The copy of a threaded caller holds locks that will never be released. libc renews malloc's.
 pub fn fork(child: impl FnOnce()) -> Result<i32> {
-    let (all, mut previous): (libc::sigset_t, libc::sigset_t) = (!0, 0);
+    let all: libc::sigset_t = !0;
+    let mut previous: libc::sigset_t = 0;
     // SAFETY: the masks are live locals. The child ends in _exit, and so never returns or unwinds
     // into the caller's code.
     unsafe {
@@ -42,7 +43,8 @@ pub fn fork(child: impl FnOnce()) -> Result<i32> {
 pub fn close_all_but(keep: &[RawFd]) -> Result<()> {
     let mut table = [libc::proc_fdinfo { proc_fd: 0, proc_fdtype: 0 }; 256];
     loop {
-        let (start, size) = (table.as_mut_ptr().cast(), size_of_val(&table) as c_int);
+        let start = table.as_mut_ptr().cast();
+        let size = size_of_val(&table) as c_int;
         // SAFETY: the kernel writes at most `size` bytes at `start`.
         let filled =
             unsafe { libc::proc_pidinfo(libc::getpid(), libc::PROC_PIDLISTFDS, 0, start, size) };
@@ -94,7 +96,8 @@ impl Launcher {
 
     /// Starts the program as the leader of a new group. It does nothing until it gets SIGCONT.
     pub fn start_suspended(&self) -> Result<i32> {
-        let (mut pid, [arguments, environment]) = (0, self.tables.each_ref().map(|it| it.as_ptr()));
+        let mut pid = 0;
+        let [arguments, environment] = self.tables.each_ref().map(|it| it.as_ptr());
         // SAFETY: both tables end in a null pointer, and point at strings that `self` owns.
         returned_errno(unsafe {
             libc::posix_spawn(
@@ -154,7 +157,8 @@ impl Queue {
     }
 
     fn add(&self, subject: c_int, filter: i16, flags: u16, fflags: u32) -> Result<()> {
-        let (ident, flags) = (subject as usize, flags | libc::EV_ADD);
+        let ident = subject as usize;
+        let flags = flags | libc::EV_ADD;
         let change = libc::kevent { ident, filter, flags, fflags, data: 0, udata: null_mut() };
         // SAFETY: one change is read from a live local, and no event is written.
         check(unsafe { libc::kevent(self.0.as_raw_fd(), &change, 1, null_mut(), 0, null()) })
@@ -182,12 +186,12 @@ impl AsFd for Queue {
     }
 }
 
-/// The id of every process on the machine, as many as fit in `room`.
-pub fn all_pids(room: &mut [i32]) -> &[i32] {
+/// The id of every process on the machine, as many as fit in `buffer`.
+pub fn all_pids(buffer: &mut [i32]) -> &[i32] {
     // SAFETY: the kernel writes no more than the size given.
     let count =
-        unsafe { libc::proc_listallpids(room.as_mut_ptr().cast(), size_of_val(room) as c_int) };
-    &room[..(count.max(0) as usize).min(room.len())]
+        unsafe { libc::proc_listallpids(buffer.as_mut_ptr().cast(), size_of_val(buffer) as c_int) };
+    &buffer[..(count.max(0) as usize).min(buffer.len())]
 }
 
 /// Whether Seatbelt would let `pid` look up the Mach service `name`, if it will say.
@@ -216,7 +220,8 @@ pub struct Usage {
 
 /// Gives nothing for a process that has ended.
 pub fn usage(pid: i32) -> Option<Usage> {
-    let (mut timebase, size) = ([1, 1], size_of::<libc::proc_taskinfo>() as c_int);
+    let mut timebase = [1, 1];
+    let size = size_of::<libc::proc_taskinfo>() as c_int;
     // SAFETY: all zeroes is valid for both structures, and each call is given the one that its
     // flavour fills.
     let (task, used) = unsafe {
@@ -225,7 +230,10 @@ pub fn usage(pid: i32) -> Option<Usage> {
         check(libc::proc_pid_rusage(pid, libc::RUSAGE_INFO_V2, (&raw mut used).cast())).ok()?;
         let filled =
             libc::proc_pidinfo(pid, libc::PROC_PIDTASKINFO, 0, (&raw mut task).cast(), size);
-        (filled == size).then_some((task, used))?
+        if filled != size {
+            return None;
+        }
+        (task, used)
     };
     let micros = |ticks: u64| ticks * u64::from(timebase[0]) / u64::from(timebase[1]) / 1000;
     Some(Usage {

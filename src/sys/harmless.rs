@@ -34,5 +34,8 @@ pub fn call(name: &str) -> Option<Result<()>> {
     let &(_, number, [a, b, c], rejections) = CALLS.iter().find(|(known, ..)| *known == name)?;
     // SAFETY: every pointer is null, and no call that can succeed touches this process's memory.
     let result = check(unsafe { syscall(number, a, b, c, 0, 0, 0) });
-    Some(result.map(drop).or_else(|errno| rejections.contains(&errno).then_some(()).ok_or(errno)))
+    Some(match result {
+        Err(errno) if !rejections.contains(&errno) => Err(errno),
+        _ => Ok(()),
+    })
 }

@@ -19,7 +19,8 @@ pub fn is_shared(what: Shareable, a: i32, b: i32) -> Result<bool> {
 
 /// The processor time of all the threads that `pid` has had, in microseconds.
 pub fn cpu_us(pid: i32) -> Result<u64> {
-    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    let mut clock = 0;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: both pointers are to live locals.
     unsafe {
         if libc::clock_getcpuclockid(pid, &mut clock) != 0 {

@@ -29,7 +29,9 @@ impl CpuMeter {
                 continue;
             }
             match crate::sys::process::cpu_us(key.0) {
-                Ok(now) if now >= *used => _ = living.insert(*key, now),
+                Ok(now) if now >= *used => {
+                    living.insert(*key, now);
+                }
                 _ => self.departed += used,
             }
         }

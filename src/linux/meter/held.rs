@@ -6,6 +6,7 @@ use rustix::fs::{Mode, OFlags};
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use stockade_jail::Jail;
@@ -117,9 +118,11 @@ impl Held {
         }
         for table in ["net/tcp", "net/tcp6", "net/udp", "net/udp6"] {
             let table = procfs::read(member, table).ok().flatten().unwrap_or_default();
-            let rows = table.lines().filter_map(parse_socket);
-            total +=
-                rows.filter(|(inode, _)| self.sockets.contains(inode)).map(|it| it.1).sum::<u64>();
+            for (inode, queued) in table.lines().filter_map(parse_socket) {
+                if self.sockets.contains(&inode) {
+                    total += queued;
+                }
+            }
         }
         total
     }
@@ -142,7 +145,7 @@ fn pipe_contents(path: &str) -> Option<u64> {
     if handle.metadata().ok()?.mode() & libc::S_IFMT != libc::S_IFIFO {
         return None;
     }
-    let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle));
+    let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
     let pipe = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
     // One whose mode keeps us out is taken to be as full as a pipe can be made.
     Some(pipe.and_then(rustix::io::ioctl_fionread).unwrap_or(1 << 20))

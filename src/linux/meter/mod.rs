@@ -13,8 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 use std::io;
 use std::time::{Duration, Instant};
 use stockade_jail::procfs::Tree;
-use stockade_jail::sys::Rusage;
-use stockade_jail::sys::lock;
+use stockade_jail::sys::{Rusage, lock};
 use stockade_policy::Policy;
 use stockade_policy::plan::Enforcer;
 use stockade_policy::profile::Limit;
@@ -97,13 +96,13 @@ impl SandboxHandle {
         let mut meter = lock(&self.meter);
         let mut sample = Sample::new(LATEST);
         match self.measure(&mut meter, policy, departed, &mut sample) {
-            Err(error)
-                if meter.blind_since.get_or_insert_with(Instant::now).elapsed()
-                    > LONGEST_BLINDNESS =>
-            {
-                return Err(error);
+            Err(error) => {
+                let blind_since = meter.blind_since.get_or_insert_with(Instant::now);
+                if blind_since.elapsed() > LONGEST_BLINDNESS {
+                    return Err(error);
+                }
+                sample.next = SOONEST;
             }
-            Err(_) => sample.next = SOONEST,
             Ok(()) => meter.blind_since = None,
         }
         Ok(sample)
@@ -119,10 +118,8 @@ impl SandboxHandle {
         let began = Instant::now();
         let effort_before = effort();
         let in_tmpfs = self.read_counters(policy, sample);
-        let Some(tree) = self.jail.init_files.as_ref().map_or(Ok(None), |files| files.tree())?
-        else {
-            return Ok(());
-        };
+        let Some(files) = &self.jail.init_files else { return Ok(()) };
+        let Some(tree) = files.tree()? else { return Ok(()) };
         let threads = tree.members.iter().map(|process| process.threads).sum::<u64>();
         sample.compare(policy, Limit::Processes, threads + tree.hidden.len() as u64 + departed);
         let measures_cpu = policy.limit(Limit::Cpu).is_some();
@@ -153,10 +150,8 @@ impl SandboxHandle {
         if memory_limit.is_some() {
             sample.compare(policy, Limit::Memory, memory);
             sample.compare_past(policy, Limit::Memory, private.peak);
-            meter.peak_memory = meter
-                .peak_memory
-                .max(private.peak)
-                .max(total(meter, private.now.min(private.peak)));
+            let together = total(meter, private.now.min(private.peak));
+            meter.peak_memory = meter.peak_memory.max(private.peak).max(together);
         }
         // A child that nobody is charged for counts only for what was seen of it.
         let loses_children = measures_cpu && tree.members.iter().any(|it| it.ignores_sigchld);
@@ -193,13 +188,13 @@ impl SandboxHandle {
         }
         if memory_limit.is_some() {
             let held = held?;
-            shared.in_memory = held.anonymous()
-                + tree
-                    .members
-                    .iter()
-                    .find(|it| !it.is_zombie)
-                    .map_or(0, |it| held.buffered(it.pid, &self.jail))
-                + self.jail.shared_memory.as_ref().map_or(Ok(0), held::system_v_memory)?;
+            shared.in_memory = held.anonymous();
+            if let Some(member) = tree.members.iter().find(|it| !it.is_zombie) {
+                shared.in_memory += held.buffered(member.pid, &self.jail);
+            }
+            if let Some(segments) = &self.jail.shared_memory {
+                shared.in_memory += held::system_v_memory(segments)?;
+            }
         }
         shared.stale_at = Some(Instant::now() + ((effort() - effort_before) * THRIFT).min(LATEST));
         Ok(shared)

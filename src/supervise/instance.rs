@@ -1,0 +1,105 @@
+//! A built sandbox, as all the commands that run in it share it.
+
+use super::shutdown;
+use crate::platform::SandboxHandle;
+use crate::report::{Isolation, LimitRecord, Report};
+use crate::sample::Sample;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use stockade_gateway::{Approver, Gateway};
+use stockade_policy::Policy;
+use stockade_policy::journal::{self, Journal};
+use stockade_policy::profile::{Guarantee, Limit};
+use stockade_policy::text::quoted;
+
+/// A built sandbox and what serves it. Clones are of the same sandbox.
+#[derive(Clone)]
+pub struct Instance {
+    pub policy: Arc<Policy>,
+    pub(super) journal: Arc<Journal>,
+    pub(super) gateway: Arc<Gateway>,
+    /// The limit for which the whole sandbox was ended.
+    pub exceeded: Arc<OnceLock<Limit>>,
+    /// The guarantee that could no longer be kept, and why.
+    breach: Arc<OnceLock<(Guarantee, String)>>,
+    files_watched: bool,
+    // Last, because dropping it waits for init, which is exiting while the rest is dropped.
+    pub handle: Arc<SandboxHandle>,
+}
+
+impl Instance {
+    pub fn new(
+        policy: Arc<Policy>,
+        handle: SandboxHandle,
+        files_watched: bool,
+        listener: Option<journal::Listener>,
+        approver: Option<Approver>,
+    ) -> Self {
+        let journal = Arc::new(Journal::new(listener));
+        let gateway = Gateway::new(policy.clone(), journal.clone(), approver);
+        Self {
+            policy,
+            handle: handle.into(),
+            journal,
+            gateway,
+            exceeded: Arc::default(),
+            breach: Arc::default(),
+            files_watched,
+        }
+    }
+
+    /// Gives every process SIGTERM, and time to clean up.
+    pub fn wind_down(&self) {
+        shutdown::signal_each(&self.handle.members(0), libc::SIGTERM);
+        shutdown::signal_each(&self.handle.members(0), libc::SIGCONT);
+        let began = Instant::now();
+        while began.elapsed() < shutdown::TO_CLEAN_UP && !self.handle.members(0).is_empty() {
+            match self.sample(0) {
+                Some(sample) if !sample.is_runaway => {
+                    std::thread::sleep(sample.next.min(Duration::from_millis(5)));
+                }
+                _ => return,
+            }
+        }
+    }
+
+    /// Measures the sandbox. Gives nothing if a guarantee no longer holds: it must then be ended.
+    pub fn sample(&self, departed: u64) -> Option<Sample> {
+        let sample = self.handle.sample(&self.policy, departed);
+        if let Err(error) = &sample {
+            let cause = format!("the run's use of its limits could not be measured ({error})");
+            self.breach.get_or_init(|| (Guarantee::Limits, cause));
+        }
+        sample.ok().filter(|_| self.breach().is_none())
+    }
+
+    /// When the host replaces a denied or protected file, the kernel drops the mount that covered it.
+    pub(super) fn breach(&self) -> Option<&(Guarantee, String)> {
+        let has_mounts = self.handle.isolation() == Isolation::Namespaces && !self.policy.is_staged;
+        if has_mounts && let Some(path) = self.policy.files.replaced() {
+            let cause = || format!("the host replaced {}, which uncovered it", quoted(path));
+            self.breach.get_or_init(|| (Guarantee::Protect, cause()));
+        }
+        self.breach.get()
+    }
+
+    /// A report that says what this sandbox enforces.
+    pub(super) fn blank_report(&self) -> Report {
+        let policy = &self.policy;
+        let (waived, mut enforced): (_, Vec<_>) =
+            Guarantee::ALL.iter().partition(|&&it| policy.waives(it));
+        enforced.retain(|&guarantee| self.handle.keeps(guarantee));
+        let record = |(&limit, &(value, _))| {
+            (limit, LimitRecord { value, enforced_by: self.handle.enforcer(limit) })
+        };
+        Report {
+            version: Report::VERSION,
+            isolation: Some(self.handle.isolation()),
+            enforced,
+            waived,
+            limits: policy.limits.iter().map(record).collect(),
+            files_watched: self.files_watched,
+            ..Report::default()
+        }
+    }
+}
