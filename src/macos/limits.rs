@@ -20,11 +20,10 @@ const LATEST: Duration = Duration::from_millis(250);
 pub fn rlimits(policy: &Policy) -> Vec<(Resource, Rlimit)> {
     // All else that the user runs counts too, of which the machine's total is an upper bound.
     let others = || 2 * darwin::all_pids(&mut Mark::buffer()).len() as u64;
-    stockade_policy::plan::rlimits(
-        policy,
-        0,
-        policy.limit(Limit::Processes).map(|most| most + others()),
-    )
+    let processes = policy.limit(Limit::Processes).map(|most| most + others());
+    let both =
+        |(resource, limit)| (resource, Rlimit { current: Some(limit), maximum: Some(limit) });
+    stockade_policy::plan::rlimits(policy, 0, processes).into_iter().map(both).collect()
 }
 
 #[derive(Debug, Default)]
@@ -57,13 +56,7 @@ impl CpuMeter {
 
 impl SandboxHandle {
     pub fn enforcer(&self, limit: Limit) -> Enforcer {
-        match limit {
-            Limit::Timeout | Limit::Output | Limit::Connections => Enforcer::Supervisor,
-            Limit::FileSize | Limit::OpenFiles => Enforcer::Rlimit,
-            Limit::Memory | Limit::Processes | Limit::ScratchSize | Limit::Cpu => {
-                Enforcer::Sampling
-            }
-        }
+        Enforcer::portable(limit)
     }
 
     /// How long the sandbox can be left before its first sample.

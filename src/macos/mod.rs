@@ -1,4 +1,5 @@
 //! Carrying out a plan on macOS. [`SandboxHandle`] is the supervisor's hold on one sandbox.
+#![expect(unsafe_code)]
 
 mod command;
 mod limits;
@@ -137,7 +138,8 @@ impl SandboxHandle {
         let made = Vec::from_iter(surroundings.scratch.iter().chain([&profiles]).cloned());
         let (control, lifeline) = UnixStream::pair()?;
         let mut buffer = Mark::buffer();
-        let pid = darwin::fork(|| reaper::main(&lifeline, &mark, &mut buffer, &made))?;
+        // SAFETY: it takes no lock but malloc's.
+        let pid = unsafe { darwin::fork(|| reaper::main(&lifeline, &mark, &mut buffer, &made)) }?;
         // From here on it is the reaper's to remove.
         let _ = scratch.map(tempfile::TempDir::keep);
         let handle = Self {
@@ -168,7 +170,9 @@ impl SandboxHandle {
         let monitors =
             monitors.as_mut().ok_or_else(|| ErrorKind::Setup.because("the sandbox is gone"))?;
         monitors.retain(|(_, it)| matches!(sys::wait(it.pid, libc::WNOHANG), Ok(None)));
-        let pid = darwin::fork(|| monitor.main(&mut buffer)).or_refuse(ErrorKind::Setup, cannot)?;
+        // SAFETY: it takes no lock but malloc's.
+        let pid = unsafe { darwin::fork(|| monitor.main(&mut buffer)) }
+            .or_refuse(ErrorKind::Setup, cannot)?;
         monitors.push((job.id, Helper { pid, control }));
         Ok(())
     }

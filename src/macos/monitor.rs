@@ -1,15 +1,16 @@
 //! One command's parent. It leads the command's session, starts it through sandbox-exec, and says
 //! what became of it. It stays outside the walls, and never allocates.
+#![expect(unsafe_code)]
 
 use super::mark::Mark;
 use crate::sys::darwin::{self, Happened, Launcher, Queue};
-use crate::sys::{self, signals};
 use rustix::io::{Errno, Result};
 use rustix::process::{self, Pid, Resource, Rlimit};
 use rustix::stdio;
 use serde::{Deserialize, Serialize};
 use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use stockade_jail::sys;
 use stockade_jail::{Event, Others, Reach, channel};
 
 /// How sandbox-exec exits when the profile compiled and the program could not be executed.
@@ -82,7 +83,8 @@ impl Monitor<'_> {
         stdio::dup2_stdout(&self.streams[1])?;
         stdio::dup2_stderr(&self.streams[2])?;
         let [control, events, terminal] = self.own_descriptors();
-        darwin::close_all_but(&[0, 1, 2, control, events, terminal])?;
+        // SAFETY: this process only ever exits, and uses no other descriptor again.
+        unsafe { darwin::close_all_but(&[0, 1, 2, control, events, terminal])? };
         process::chdir(&*self.cwd)?;
         let queue = Queue::new()?;
         for &(resource, limit) in &self.rlimits {
@@ -102,7 +104,8 @@ impl Monitor<'_> {
     fn release(&self, pid: i32, queue: &Queue) -> Result<Happened> {
         // A stream that was still open here would not end when the command closed it.
         let [control, events, terminal] = self.own_descriptors();
-        darwin::close_all_but(&[control, events, terminal, queue.as_fd().as_raw_fd()])?;
+        // SAFETY: this process only ever exits, and uses no other descriptor again.
+        unsafe { darwin::close_all_but(&[control, events, terminal, queue.as_fd().as_raw_fd()])? };
         queue.watch_start(pid)?;
         self.set_foreground(pid, self.has_terminal)?;
         stockade_jail::sys::kill(pid, libc::SIGCONT)?;

@@ -1,4 +1,5 @@
 //! A process outside the walls that clears up after a sandbox, even one whose supervisor was killed.
+#![expect(unsafe_code)]
 
 use super::mark::Mark;
 use crate::sys::{darwin, signals};
@@ -17,7 +18,8 @@ const MOST_SWEEPS: u32 = 1000;
 pub fn main(mut lifeline: &UnixStream, mark: &Mark, buffer: &mut [i32], made: &[PathBuf]) {
     // Out of reach of a signal to the supervisor's whole group.
     let _ = rustix::process::setsid();
-    if darwin::close_all_but(&[lifeline.as_raw_fd()]).is_ok() {
+    // SAFETY: this process only ever exits, and uses no other descriptor again.
+    if unsafe { darwin::close_all_but(&[lifeline.as_raw_fd()]) }.is_ok() {
         let _ = lifeline.read_exact(&mut [0]);
     }
     for _ in 0..MOST_SWEEPS {

@@ -75,8 +75,8 @@ impl Instance {
 
     /// When the host replaces a denied or protected file, the kernel drops the mount that covered it.
     pub(super) fn breach(&self) -> Option<&(Guarantee, String)> {
-        let has_mounts = self.handle.isolation() == Isolation::Namespaces && !self.policy.is_staged;
-        if has_mounts && let Some(path) = self.policy.files.replaced() {
+        let has_mounts = self.handle.isolation() == Isolation::Namespaces;
+        if has_mounts && let Some(path) = self.policy.files.replaced(self.policy.is_staged) {
             let cause = || format!("the host replaced {}, which uncovered it", quoted(path));
             self.breach.get_or_init(|| (Guarantee::Protect, cause()));
         }

@@ -1,13 +1,12 @@
 //! Making, watching and measuring processes on macOS.
 
-use super::signals::set_handler;
-use super::{check, own};
 use rustix::io::{Errno, Result, retry_on_intr};
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::zeroed;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
+use stockade_jail::sys::{check, own, set_handler};
 
 /// No process has an id as high as this.
 pub const MOST_PIDS: usize = 100_000;
@@ -21,8 +20,10 @@ unsafe extern "C" {
 
 /// Runs `child` in a copy of this process, with every signal blocked. Returns its id.
 ///
-/// The copy of a threaded caller holds locks that will never be released. libc renews malloc's.
-pub fn fork(child: impl FnOnce()) -> Result<i32> {
+/// # Safety
+/// The copy of a threaded caller holds locks that will never be released, so `child` must take none
+/// but malloc's, which libc renews.
+pub unsafe fn fork(child: impl FnOnce()) -> Result<i32> {
     let all: libc::sigset_t = !0;
     let mut previous: libc::sigset_t = 0;
     // SAFETY: the masks are live locals. The child ends in _exit, and so never returns or unwinds
@@ -39,8 +40,11 @@ pub fn fork(child: impl FnOnce()) -> Result<i32> {
     }
 }
 
-/// Closes every descriptor but `keep`. Only for a new process, which never drops their owners.
-pub fn close_all_but(keep: &[RawFd]) -> Result<()> {
+/// Closes every descriptor but `keep`.
+///
+/// # Safety
+/// Their owners must never be used or dropped.
+pub unsafe fn close_all_but(keep: &[RawFd]) -> Result<()> {
     let mut table = [libc::proc_fdinfo { proc_fd: 0, proc_fdtype: 0 }; 256];
     loop {
         let start = table.as_mut_ptr().cast();
@@ -53,7 +57,7 @@ pub fn close_all_but(keep: &[RawFd]) -> Result<()> {
         }
         let open = &table[..filled as usize / size_of::<libc::proc_fdinfo>()];
         for entry in open.iter().filter(|entry| !keep.contains(&entry.proc_fd)) {
-            // SAFETY: see above.
+            // SAFETY: the caller's promise.
             unsafe { libc::close(entry.proc_fd) };
         }
         if filled < size {
@@ -138,8 +142,8 @@ pub enum Happened {
 
 impl Queue {
     pub fn new() -> Result<Self> {
-        // SAFETY: kqueue takes no pointers.
-        own(unsafe { libc::kqueue() }).map(Self)
+        // SAFETY: kqueue takes no pointers, and returns a new descriptor.
+        unsafe { own(libc::kqueue()) }.map(Self)
     }
 
     /// Reports the first exec or the exit of `pid`, and nothing of it after that.

@@ -74,6 +74,19 @@ fn a_run_is_ended_if_the_host_uncovers_a_denied_file() {
 }
 
 #[test]
+fn so_is_a_staged_run_if_the_file_is_outside_its_overlays() {
+    let world = World::new();
+    world.file("../data/key", "old");
+    let flags = ["--stage", "../stage", "--read", "../data", "--deny", "../data/key"];
+    let (mut command, report) = world.command(&flags, &["sh", "-c", "echo up; sleep 100"]);
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut [0; 3]).unwrap();
+    world.set_up("echo new > ../data/saved && mv ../data/saved ../data/key");
+    let ran = Ran::from(child.wait_with_output().unwrap()).with_report(&report);
+    assert!(ran.code == Some(137) && ran.stderr.contains("the host replaced"), "{ran:?}");
+}
+
+#[test]
 fn a_denied_link_cannot_be_removed_to_free_its_target() {
     let world = World::new();
     world.file("config/dev", SECRET);

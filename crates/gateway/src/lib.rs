@@ -1,6 +1,7 @@
 //! The only way out of a sandbox. Every connection, however it was asked for, is judged here, made
 //! by the supervisor, and relayed.
 
+mod broken;
 mod dial;
 mod dns;
 mod forward;
@@ -12,6 +13,7 @@ mod socks;
 #[cfg(target_os = "linux")]
 mod splice;
 mod sys;
+mod tcp;
 mod threads;
 pub mod tls;
 mod upstream;

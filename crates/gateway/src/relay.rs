@@ -1,5 +1,6 @@
 //! Moving the bytes of one connection in both directions.
 
+use super::broken::Broken;
 use super::threads::Threads;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -135,11 +136,6 @@ impl Link {
             let _ = end.shutdown(Shutdown::Read);
         }
     }
-}
-
-pub(crate) enum Broken {
-    Reading,
-    Writing,
 }
 
 fn copy(from: &TcpStream, mut to: &TcpStream, count: &AtomicU64) -> Result<(), Broken> {

@@ -1,9 +1,13 @@
 //! The client's side of SOCKS5 (RFC 1928), with a user name and password (RFC 1929).
 
-use super::upstream::Login;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, TcpStream};
 use stockade_policy::profile::Host;
+
+pub(crate) struct Login {
+    pub user: Vec<u8>,
+    pub password: Vec<u8>,
+}
 
 const VERSION: u8 = 5;
 const NO_LOGIN: u8 = 0;

@@ -1,6 +1,6 @@
 //! Moving bulk data between sockets without copying it.
 
-use super::relay::Broken;
+use super::broken::Broken;
 use rustix::io::retry_on_intr;
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 use std::io::{PipeReader, PipeWriter};

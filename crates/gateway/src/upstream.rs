@@ -1,9 +1,9 @@
 //! The caller's own proxy. Its address and credentials stay in the supervisor.
 
-use super::dial::{TIMEOUT, connect};
 use super::message::MAX_HEADERS;
 use super::proxy::MAX_HEAD;
-use super::socks;
+use super::socks::{self, Login};
+use super::tcp::{TIMEOUT, connect};
 use base64::Engine;
 use percent_encoding::percent_decode;
 use std::collections::BTreeMap;
@@ -25,11 +25,6 @@ pub(crate) enum Scheme {
     Socks5,
     /// It is given the name.
     Socks5h,
-}
-
-pub(crate) struct Login {
-    pub user: Vec<u8>,
-    pub password: Vec<u8>,
 }
 
 pub(crate) struct Upstream {

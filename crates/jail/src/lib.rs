@@ -1,8 +1,7 @@
 //! stockade's walls on Linux: a plain-data `Spec` goes in, and a confined process comes out.
 //!
 //! This crate decides nothing. It reads no profile, knows nothing of git and starts no thread.
-//! Read it in this order: `spec`, `jail`, `init_process`, `init::setup`, `init::mounts`, `landlock`,
-//! `seccomp`, `init`, `init::exec`, `reaper`.
+//! `ARCHITECTURE.md` gives the order in which to read it.
 //!
 //! Init, the reaper and the zygote are forked from a caller that may have threads, so they hold
 //! copies of locks that will never be released. They never allocate, lock or print.

@@ -1,5 +1,5 @@
 //! `connect`. A connection to an allowed destination is diverted to the gateway, so every TCP
-//! client works unchanged and none ever holds a socket of the host's network.
+//! client works unchanged and none ever holds a socket that reaches past loopback.
 
 mod divert;
 mod socket;

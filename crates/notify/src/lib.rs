@@ -1,8 +1,9 @@
 //! Answers the calls that a Linux sandbox's seccomp filter sends to the supervisor.
 //!
 //! A process can change a call's memory and descriptors after they have been read. So a call is
-//! let through only where the kernel's own walls decide it. Where the decision is the supervisor's,
-//! it makes the call itself, from its own copy of the arguments, with no capabilities.
+//! let through only where the kernel's own walls decide it, or where all that was judged is in
+//! registers. Otherwise the supervisor makes the call itself, from its own copy of the arguments, with
+//! no capabilities.
 //!
 //! Start with `table`, which pairs each rule with its handler.
 #![cfg(target_os = "linux")]

@@ -21,7 +21,7 @@ pub(crate) struct Call {
 #[derive(Debug)]
 pub(crate) enum Response {
     /// Let the kernel make the call. Its arguments can have changed since they were read, so this
-    /// is only ever said where the kernel's own walls decide.
+    /// is only ever said where the kernel's own walls decide, or where only registers were judged.
     Continue,
     Return(Result<()>),
     /// Return a copy of this descriptor.

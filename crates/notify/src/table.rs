@@ -178,6 +178,9 @@ const TABLE: &[Row] = &[
 
     // io_uring does all of the above without a system call to see.
     deny(ENFORCING, "io_uring_setup", &[], ENOSYS),
+    // The kernel refuses a second listener only while the first is open, and the newest filter wins.
+    // So if the supervisor died, the command could answer its own calls.
+    deny(ENFORCING, "seccomp", &[Test::has_any(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int)], EBUSY),
 ];
 
 /// The `which` and `who` of setpriority(2): a process, a group, or all of a user's processes.
@@ -212,13 +215,23 @@ pub fn handlers(intercept: Intercept) -> HashMap<u32, Handler> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use stockade_jail::seccomp::allow_list;
+    use stockade_jail::seccomp::{Filter, allow_list};
+    use stockade_jail::spec::Seccomp;
 
     #[test]
     fn every_name_is_a_system_call() {
         for name in TABLE.iter().flat_map(|row| row.rule.calls.split(' ')) {
             assert!(Arch::X86_64.number(name).is_some(), "{name:?}");
         }
+    }
+
+    #[test]
+    fn a_command_can_add_a_filter_but_never_a_listener() {
+        let spec = Seccomp { rules: rules(METADATA), ..Seccomp::default() };
+        let filter = Filter::for_sandbox(Arch::NATIVE, &spec);
+        let with_flags = |flags| filter.decide(SYS_seccomp as u32, &[1, flags, 0, 0, 0, 0]);
+        assert_eq!(with_flags(SECCOMP_FILTER_FLAG_NEW_LISTENER), Action::Fail(EBUSY));
+        assert_eq!(with_flags(SECCOMP_FILTER_FLAG_TSYNC), Action::Allow);
     }
 
     #[test]

@@ -4,6 +4,7 @@ use crate::Caller;
 use std::sync::Arc;
 
 pub struct Host {
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     pub root: tempfile::TempDir,
     pub caller: Arc<Caller>,
 }

@@ -206,7 +206,7 @@ fn every_weakening_fails_verify(host: Host) {
             add("env.pass", "AWS_*", secret),
             add("syscalls.allow", "clone", "make one with clone"),
             add("network.allow", "*.com", "call out for a shell over TCP"),
-            set("limits.memory", "100%", "pass the memory limit"),
+            set("limits.memory", "100%", "exceed the memory limit"),
         ],
         vec![
             add("env.pass", "*_TOKEN", secret),

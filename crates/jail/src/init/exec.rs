@@ -70,7 +70,8 @@ unsafe fn attach(
     [_events, input, output, errors, ..]: &Descriptors,
     terminal: Option<&OwnedFd>,
 ) -> Result<()> {
-    clone::stop_sharing_descriptors()?;
+    // SAFETY: a new process has one thread.
+    unsafe { clone::stop_sharing_descriptors()? };
     // In init's group, which no shell could resume, the kernel would ignore Ctrl-Z.
     process::setpgid(None, None)?;
     if let Some(terminal) = terminal.filter(|_| request.has_terminal) {

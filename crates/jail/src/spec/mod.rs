@@ -2,11 +2,12 @@
 
 mod c_path;
 mod root;
+mod rule;
 
 pub use c_path::{CPath, c_path};
 pub use root::{Mode, NEW_ROOT, Source, Step};
+pub use rule::{Action, Rule, Test};
 
-use crate::seccomp::Rule;
 use rustix::process::Resource;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -105,7 +106,7 @@ pub struct Seccomp {
     pub waives_allow_list: bool,
     /// The numbers of calls to add to the allow-list, with any arguments.
     pub allow: Vec<u32>,
-    /// The numbers of calls that fail with `EPERM`.
+    /// The numbers of calls that fail with `EPERM`, unless the allow-list is waived.
     pub deny: Vec<u32>,
     /// These hold whatever is allowed.
     pub rules: Vec<Rule>,

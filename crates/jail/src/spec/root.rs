@@ -1,6 +1,6 @@
 //! One step in building a sandbox's root.
 //!
-//! The new root's `proc` directory is the staging directory: whatever must cover a path of the
+//! The new root's `proc` directory is the staging directory (no relation of `--stage`): whatever must cover a path of the
 //! host's is made there, and then mounted into place.
 
 use super::{CPath, Rights};
@@ -45,7 +45,7 @@ pub enum Step<'a> {
         target: CPath<'a>,
         is_optional: bool,
     },
-    /// Gives this mode to every mount so far, except the root itself.
+    /// Adds this mode's restrictions to every mount so far, except the root itself. It lifts none.
     Seal(Mode),
     /// Makes the root itself read-only.
     SealRoot,

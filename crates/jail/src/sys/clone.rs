@@ -118,7 +118,11 @@ pub unsafe fn vfork<F: FnMut()>(stack: &mut [u8], mut child: F) -> Result<i32> {
     Ok(pid)
 }
 
-pub fn stop_sharing_descriptors() -> Result<()> {
+/// Gives this process its own copy of the table of descriptors.
+///
+/// # Safety
+/// It must have no other thread, which would not see the descriptors that it opens from now on.
+pub unsafe fn stop_sharing_descriptors() -> Result<()> {
     let none = u32::MAX;
     // SAFETY: no descriptor has this number, so none is closed.
     check(unsafe { libc::syscall(libc::SYS_close_range, none, none, libc::CLOSE_RANGE_UNSHARE) })

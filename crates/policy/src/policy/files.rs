@@ -128,13 +128,17 @@ impl Files {
     }
 
     /// A path with a narrower rule than the grant around it, where the host has put another file since.
-    pub fn replaced(&self) -> Option<&PathBuf> {
+    /// If the writable grants `are_overlaid`, their mounts are on the overlay's names, and stay.
+    pub fn replaced(&self, are_overlaid: bool) -> Option<&PathBuf> {
         let in_writable = self.writable_roots().flat_map(|root| self.below(root));
         let read_only =
             in_writable.filter(|it| matches!(it.1.access, Access::Protect | Access::Read));
         let restricted =
             read_only.chain(self.rules.iter().filter(|it| it.1.access == Access::Deny));
         for (path, rule) in restricted {
+            if are_overlaid && self.writable_roots().any(|root| path.starts_with(root)) {
+                continue;
+            }
             let Some(around) = path.parent().and_then(|dir| self.access(dir)) else { continue };
             let is_narrower =
                 around == Access::Write || around.shows_host() && rule.access == Access::Deny;

@@ -257,6 +257,7 @@ names! {
 
 names! {
     /// A key of `[limits]`.
+    #[non_exhaustive]
     Limit {
         /// Wall-clock time.
         Timeout = "timeout",

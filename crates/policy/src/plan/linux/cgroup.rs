@@ -5,6 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 const MOUNT: &str = "/sys/fs/cgroup";
+/// Not `pids.max`, which systemd sets on every scope, and which `limits.processes` stands in for.
+const LIMITS: [&str; 4] = ["memory.max", "memory.high", "cpu.max", "io.max"];
 
 pub(crate) fn delegated_parent() -> Option<PathBuf> {
     let own = read_to_string("/proc/self/cgroup").ok()?;
@@ -14,9 +16,11 @@ pub(crate) fn delegated_parent() -> Option<PathBuf> {
     }
     // A cgroup with processes in it cannot have limited children, so the sandbox's is usually a
     // sibling. That must not be a way out from under a limit on the caller.
-    let is_unlimited = |file| read_to_string(own.join(file)).is_ok_and(|it| it.starts_with("max"));
-    let has_no_limits =
-        is_unlimited("memory.max") && (is_unlimited("cpu.max") || !own.join("cpu.max").exists());
+    let is_set = |file: &&str| {
+        let value = read_to_string(own.join(file)).unwrap_or_default();
+        !value.is_empty() && !value.starts_with("max")
+    };
+    let has_no_limits = own.join("memory.max").exists() && !LIMITS.iter().any(is_set);
     let parent = own.parent()?;
     (has_no_limits && is_delegated(parent) && can_hold_limits(parent)).then(|| parent.into())
 }

@@ -111,7 +111,9 @@ fn numbers(names: &[(String, Origin)]) -> Result<Vec<u32>> {
 
 #[test]
 fn every_name_in_the_rules_is_a_system_call() {
-    let rules = [ATTRIBUTES_BY_PATH, HIDING_FROM_METERS, SET_UID_FILES, TRUNCATING_READS].concat();
+    let rules =
+        [ATTRIBUTES_BY_PATH, HIDING_FROM_METERS, HUGE_PAGES, SET_UID_FILES, TRUNCATING_READS]
+            .concat();
     for name in rules.iter().flat_map(|rule| rule.calls.split(' ')) {
         assert!(Arch::X86_64.number(name).is_some(), "{name:?}");
     }

@@ -2,17 +2,14 @@
 //! A live run and `changes apply` both come here.
 
 use super::names::{Checked, is_replacement};
+use super::objection::{Objection, shown, unchecked};
 use super::read::{self, MAX_BYTES};
 use super::{Guarded, check_index};
 use crate::policy::paths::Recorder;
-use crate::text::quoted;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-
-/// Why a file may not be put in place, as the rest of a sentence about it.
-pub(crate) type Objection = String;
 
 /// Whether `contents` may replace `path`, which is the `kind` of file in a git directory. `guarded`
 /// gives what the run cannot change in the working tree.
@@ -88,12 +85,4 @@ fn is_ref_name(name: &[u8]) -> bool {
             && part.iter().all(|&byte| byte > b' ' && byte != b'\\')
     };
     name.strip_prefix(b"refs/").is_some_and(|rest| rest.split(|&byte| byte == b'/').all(is_plain))
-}
-
-pub(super) fn unchecked(cause: impl std::fmt::Display) -> Objection {
-    format!("cannot be checked: {cause}")
-}
-
-pub(super) fn shown(name: &[u8]) -> String {
-    quoted(OsStr::from_bytes(name)).to_string()
 }

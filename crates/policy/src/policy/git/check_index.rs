@@ -1,9 +1,9 @@
 //! Checking a new index. git believes the paths in one: `commit -a` reads each, `checkout .` writes
 //! each, and `status` enters each submodule and obeys its config.
 
-use super::check::{Objection, shown, unchecked};
 use super::config::Config;
 use super::index::{self, Entry, Index};
+use super::objection::{Objection, shown, unchecked};
 use super::{Guarded, common_dir, hash_len, read, working_tree};
 use crate::policy::paths::Recorder;
 use rustix::fs::{Mode, OFlags};

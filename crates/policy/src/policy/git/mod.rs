@@ -5,6 +5,7 @@ mod check_index;
 mod config;
 mod index;
 pub mod names;
+mod objection;
 mod read;
 
 pub use check::check;

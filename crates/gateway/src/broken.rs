@@ -1,0 +1,6 @@
+//! Which side of a copy failed.
+
+pub(crate) enum Broken {
+    Reading,
+    Writing,
+}
