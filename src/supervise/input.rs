@@ -62,6 +62,8 @@ pub struct InputRelay {
     sent: usize,
     /// Those bytes, unless the source is a file.
     in_flight: Vec<u8>,
+    /// As of the last step, so that `interest` and `due` cannot disagree and leave nothing to wait for.
+    is_full: bool,
     /// Another process has read some of those bytes.
     is_contended: bool,
     /// An edge-triggered epoll of `source`, which shows that more has come while it is readable.
@@ -84,6 +86,7 @@ impl InputRelay {
             unread,
             sent: 0,
             in_flight: Vec::new(),
+            is_full: false,
             is_contended: false,
             arrivals: None,
             last_progress: Instant::now(),
@@ -97,22 +100,17 @@ impl InputRelay {
         let to = self.to.as_ref()?;
         if self.sent == 0 {
             Some((self.source.as_fd(), PollFlags::IN))
-        } else if self.is_full() {
+        } else if self.is_full {
             Some((to.as_fd(), PollFlags::OUT))
         } else {
             self.arrivals.as_ref().map(|epoll| (epoll.as_fd(), PollFlags::IN))
         }
     }
 
-    fn is_full(&self) -> bool {
-        self.kind == InputKind::File
-            || self.to.as_ref().is_some_and(|to| !is_ready(to, PollFlags::OUT))
-    }
-
     /// When to see what the command has read. Until that is taken, the source may have no room.
     pub fn due(&self) -> Option<Instant> {
         let pause = (self.last_progress.elapsed() / 4).clamp(SOONEST, LATEST);
-        (self.to.is_some() && self.sent > 0 && !self.is_full()).then(|| Instant::now() + pause)
+        (self.to.is_some() && self.sent > 0 && !self.is_full).then(|| Instant::now() + pause)
     }
 
     /// Fails if the source cannot be read, and then ends the command's input.
@@ -120,7 +118,10 @@ impl InputRelay {
         if self.kind != InputKind::File {
             self.forget_arrivals();
         }
-        match self.take_what_was_read().and_then(|()| self.send_more()) {
+        let result = self.take_what_was_read().and_then(|()| self.send_more());
+        let has_no_space = |to: &OwnedFd| !is_ready(to, PollFlags::OUT);
+        self.is_full = self.kind == InputKind::File || self.to.as_ref().is_some_and(has_no_space);
+        match result {
             Ok(()) | Err(Errno::AGAIN | Errno::INTR) => Ok(()),
             // These only report on an earlier datagram.
             Err(Errno::CONNREFUSED) if self.kind == InputKind::Datagrams => Ok(()),
