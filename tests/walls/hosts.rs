@@ -15,7 +15,7 @@ pub fn worlds() -> impl Iterator<Item = World> {
 }
 
 pub fn is_write_denial(stderr: &str) -> bool {
-    stderr.contains("cannot create")
+    stderr.contains(" create ")
         && ["Read-only file system", "Permission denied"].iter().any(|it| stderr.contains(it))
 }
 

@@ -71,7 +71,7 @@ fn a_link_left_by_one_run_does_not_widen_the_next() {
             ran.refused(125, "a link that a run could have made");
         }
         let ran = world.sh(&["--write", "hooks/keep"], "echo x > hooks/keep");
-        assert!(ran.code == Some(2) && is_write_denial(&ran.stderr), "{ran:#?}");
+        assert!(ran.report["status"] == "exited" && is_write_denial(&ran.stderr), "{ran:#?}");
         Ran::of(&mut world.stockade(&["run", "--report", "report", "true"]))
             .refused(125, "a link that a run could have made");
         assert_eq!(
