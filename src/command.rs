@@ -183,7 +183,8 @@ impl Command {
 /// A running command. Dropping this does not end it; the caller's exit does.
 ///
 /// Its descriptor is a pipe that becomes readable once the run has ended, so it can be given to `poll` or to an
-/// event loop. `examples/tokio.rs` waits for several in one thread.
+/// event loop. `examples/tokio.rs` waits for several in one thread. Read piped output meanwhile: a
+/// command whose pipe is full waits.
 ///
 /// ```
 /// use std::io::Write;

@@ -88,7 +88,8 @@ impl Sandbox {
         &mut self.options.rules
     }
 
-    /// Refuses any policy that allows more than this profile does. Calls add layers to the ceiling.
+    /// Refuses any rule that allows more than this profile does, and lowers the built-in defaults to
+    /// fit it. Calls add layers to the ceiling.
     pub fn ceiling(&mut self, name_or_path: impl Into<PathBuf>) -> &mut Self {
         self.options.request.ceiling.push(Reference::NameOrPath(name_or_path.into()));
         self

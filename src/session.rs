@@ -67,13 +67,20 @@ fn keep_limits(instance: &Instance, stopped: &Receiver<()>, opened: Instant, exp
     while stopped.recv_timeout(interval.min(left())) == Err(RecvTimeoutError::Timeout)
         && !left().is_zero()
     {
-        let Some(sample) = instance.sample(0) else { return };
+        let Some(sample) = instance.sample(0) else {
+            instance.ending.get_or_init(|| "could no longer keep its guarantees");
+            return;
+        };
         if let Some(limit) = sample.exceeded {
             instance.exceeded.get_or_init(|| limit);
+            instance.ending.get_or_init(|| "has exceeded a limit");
             break;
         }
         interval = sample.next;
     }
+    instance
+        .ending
+        .get_or_init(|| if left().is_zero() { "has expired" } else { "has been closed" });
     instance.wind_down();
 }
 
@@ -124,7 +131,7 @@ impl Session {
 
     /// Whether it has expired, or been ended for exceeding a limit.
     pub fn has_ended(&self) -> bool {
-        self.keeper.as_ref().is_none_or(|(_, keeper)| keeper.is_finished())
+        self.instance.ending.get().is_some()
     }
 }
 

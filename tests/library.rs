@@ -9,6 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::error::Error;
 use std::io;
 use std::net::TcpListener;
+use std::time::Duration;
 use stockade::{Command, ErrorKind, Operation, Report, Sandbox, Stdio};
 
 #[test]
@@ -62,6 +63,21 @@ fn the_callers_limit_on_descriptors_is_left_alone() {
         let report = sandbox.command("bash").args(["-c", &script]).status();
         assert!(report.success() && report.connections.len() == 1, "{report:#?}");
         assert_eq!(getrlimit(Resource::Nofile), lowered);
+    });
+}
+
+#[test]
+fn a_session_takes_no_command_once_it_has_expired() {
+    in_own_process("a_session_takes_no", "", |_| {
+        let session = Sandbox::new().session(Duration::from_secs(2)).unwrap();
+        let lost = session.command("true").current_dir("missing").spawn().unwrap_err();
+        assert!(lost.message.starts_with("cannot work in "), "{lost}");
+        // It keeps the session winding down.
+        let _stubborn = session.command("sh").args(["-c", "trap '' TERM; sleep 9"]).spawn();
+        let cut_short = session.command("sleep").arg("9").status();
+        assert_eq!(cut_short.notes, ["the session has expired, so its commands were ended"]);
+        assert!(session.has_ended());
+        assert_eq!(session.command("true").spawn().unwrap_err().message, "the session has expired");
     });
 }
 

@@ -13,6 +13,9 @@ pub fn launch(
     records: &mut Records,
 ) -> Result<Launched> {
     invocation.begin(records)?;
+    if let Some(ending) = session.ending.get() {
+        return Err(ErrorKind::Usage.because(format!("the session {ending}")));
+    }
     let policy = &session.policy;
     policy.admit_session_variables(&invocation.env)?;
     let cwd = invocation.cwd.as_ref().map_or(policy.cwd.clone(), |dir| policy.cwd.join(dir));

@@ -20,6 +20,8 @@ pub struct Instance {
     pub(super) gateway: Arc<Gateway>,
     /// The limit for which the whole sandbox was ended.
     pub exceeded: Arc<OnceLock<Limit>>,
+    /// What has become of a session that takes no more commands, such as "has expired".
+    pub ending: Arc<OnceLock<&'static str>>,
     /// The guarantee that could no longer be kept, and why.
     breach: Arc<OnceLock<(Guarantee, String)>>,
     files_watched: bool,
@@ -43,6 +45,7 @@ impl Instance {
             journal,
             gateway,
             exceeded: Arc::default(),
+            ending: Arc::default(),
             breach: Arc::default(),
             files_watched,
         }

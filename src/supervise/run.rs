@@ -103,7 +103,7 @@ impl Run {
     ) -> Result<Self> {
         let Prepared { job, events, stdio, mut terminal, signals } = prepared;
         // The sandbox has its own copies of these, and a stream ends only when all are closed.
-        let Job { id, program, streams, events: sandboxs_end, .. } = job;
+        let Job { id, program, cwd, streams, events: sandboxs_end, .. } = job;
         drop((streams, sandboxs_end));
         if let Some(terminal) = &mut terminal {
             terminal.claim();
@@ -111,7 +111,7 @@ impl Run {
         let policy = &instance.policy;
         let transfer = Transfer::start(stdio, policy.limit(Limit::FileSize).is_some())
             .or_refuse(ErrorKind::Setup, "cannot relay output");
-        let (transfer, pid) = match (transfer, await_start(&instance, &program, &events)) {
+        let (transfer, pid) = match (transfer, await_start(&instance, &program, &cwd, &events)) {
             (Ok(transfer), Ok(pid)) => (transfer, pid),
             (Err(error), _) | (_, Err(error)) => {
                 instance.handle.signal(id, libc::SIGKILL, Reach::Everything);

@@ -7,10 +7,12 @@ use crate::job::Job;
 use rustix::io::Errno;
 use std::io::{self, PipeReader};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 use stockade_jail::{Event, channel};
 use stockade_policy::Program;
 use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::text::quoted;
 
 /// However short its timeout, a command is given this long to start.
 const TO_START: Duration = Duration::from_secs(10);
@@ -25,7 +27,12 @@ pub struct Prepared {
 }
 
 /// Returns the command's process id.
-pub fn await_start(instance: &Instance, program: &Program, events: &UnixStream) -> Result<i32> {
+pub fn await_start(
+    instance: &Instance,
+    program: &Program,
+    cwd: &Path,
+    events: &UnixStream,
+) -> Result<i32> {
     let error = io::Error::from_raw_os_error;
     if let Some(timeout) = instance.policy.timeout() {
         events
@@ -36,6 +43,13 @@ pub fn await_start(instance: &Instance, program: &Program, events: &UnixStream) 
         Ok((Event::Started { pid }, _)) => Ok(pid),
         Ok((Event::Failed { at_exec: true, errno }, _)) => {
             Err(instance.policy.exec_failure(program, error(errno)))
+        }
+        // In a session, the directory may be one that only the sandbox has, so it is not checked first.
+        Ok((Event::Failed { errno: errno @ (libc::ENOENT | libc::ENOTDIR), .. }, _))
+            if *cwd != instance.policy.cwd =>
+        {
+            Err(error(errno))
+                .or_refuse(ErrorKind::Policy, format_args!("cannot work in {}", quoted(cwd)))
         }
         Ok((Event::Failed { errno, .. }, _)) => {
             Err(error(errno)).or_refuse(ErrorKind::Setup, "cannot start the command")

@@ -52,6 +52,10 @@ impl Run {
         if let Some((guarantee, cause)) = instance.breach() {
             report.enforced.retain(|kept| kept != guarantee);
             report.notes.push(format!("{cause}, so the sandbox was ended"));
+        } else if let Some(ending) = instance.ending.get()
+            && report.limit.is_none()
+        {
+            report.notes.push(format!("the session {ending}, so its commands were ended"));
         }
         report.killed = self.killed.len() as u64;
         if report.killed > 0 && report.limit.is_none() {

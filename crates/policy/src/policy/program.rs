@@ -158,6 +158,6 @@ impl Policy {
             }
             _ => error.to_string(),
         };
-        ErrorKind::NotRunnable.because(format!("cannot run {path}: {cause}"))
+        ErrorKind::NotRunnable.because(format!("cannot run {path}: {cause}")).with_source(error)
     }
 }
