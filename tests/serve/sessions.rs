@@ -116,6 +116,6 @@ fn a_session_expires() {
         eventually("the session to go", || {
             client.call("run", sh("true", session.clone()))["error"]["code"] == -32602
         });
-        assert_eq!(children(server.0.id()), [0; 0]);
+        eventually("its sandbox to be gone", || children(server.0.id()).is_empty());
     }
 }
