@@ -111,9 +111,7 @@ fn with_rights(
     #[cfg(target_os = "linux")]
     let handle = fs::openat(parent, name, DIRECTORY | OFlags::PATH, Mode::empty())?;
     #[cfg(target_os = "linux")]
-    let set_mode = |mode| {
-        fs::chmod(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle)), mode)
-    };
+    let set_mode = |mode| fs::chmod(stockade_jail::sys::path_of(&handle), mode);
     #[cfg(not(target_os = "linux"))]
     let set_mode = |mode| fs::chmodat(parent, name, mode, AtFlags::SYMLINK_NOFOLLOW);
     set_mode(mode | Mode::RUSR | Mode::XUSR)?;

@@ -7,7 +7,6 @@ use crate::{Limit, Report};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use stockade_policy::error::{Context, ErrorKind, Result};
 use stockade_policy::is_often_probed;
@@ -86,7 +85,7 @@ impl RunArgs {
         if let Some(file) = &destination
             && file.metadata().is_ok_and(|it| it.is_file())
         {
-            let by_descriptor = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+            let by_descriptor = std::fs::read_link(stockade_jail::sys::path_of(file));
             if let Some(path) = by_descriptor.ok().or(self.report)
                 && path.exists()
             {

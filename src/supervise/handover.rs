@@ -61,9 +61,10 @@ pub fn decide(fd: &OwnedFd, stat: &Stat, slot: Slot) -> io::Result<Handover> {
 #[cfg(target_os = "linux")]
 mod linux {
     use super::*;
+    use crate::supervise::input::is_ready;
+    use rustix::event::PollFlags;
     use rustix::fs::{OFlags, SealFlags};
     use rustix::net::{AddressFamily, SocketType, sockopt};
-    use std::os::fd::AsRawFd;
     use stockade_policy::plan::linux::{ABI_TRUNCATE, Host};
     use stockade_policy::profile::Guarantee;
 
@@ -94,7 +95,8 @@ mod linux {
         }
         let has_peer = family != AddressFamily::NETLINK && rustix::net::getpeername(fd).is_ok();
         // A connection that its peer has reset has no peer any more, but may still hold data.
-        let was_connected = is_internet && kind == SocketType::STREAM && has_hung_up(fd)?;
+        let was_connected =
+            is_internet && kind == SocketType::STREAM && is_ready(fd, PollFlags::RDHUP);
         if !has_peer && !was_connected {
             return Err(io::Error::other(
                 "one is a socket with no peer, which would lead out of the sandbox; connect it \
@@ -110,15 +112,8 @@ mod linux {
         })
     }
 
-    fn has_hung_up(fd: &OwnedFd) -> io::Result<bool> {
-        use rustix::event::{PollFd, PollFlags, Timespec, poll};
-        let mut fds = [PollFd::new(fd, PollFlags::RDHUP)];
-        poll(&mut fds, Some(&Timespec::default()))?;
-        Ok(fds[0].revents().contains(PollFlags::RDHUP))
-    }
-
     fn file(fd: &OwnedFd, stat: &Stat, flags: OFlags, slot: Slot) -> io::Result<Handover> {
-        let path = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()))?;
+        let path = std::fs::read_link(stockade_jail::sys::path_of(fd))?;
         if path.is_relative() {
             return Err(io::Error::other("one is a handle on a process or a namespace"));
         }

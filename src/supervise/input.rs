@@ -302,7 +302,7 @@ const HANG_UP: PollFlags = PollFlags::HUP.union(PollFlags::RDHUP);
 #[cfg(not(target_os = "linux"))]
 const HANG_UP: PollFlags = PollFlags::HUP;
 
-fn is_ready(fd: &OwnedFd, flags: PollFlags) -> bool {
+pub(super) fn is_ready(fd: &OwnedFd, flags: PollFlags) -> bool {
     let mut fds = [PollFd::new(fd, flags)];
     poll(&mut fds, Some(&Timespec::default())).is_ok() && fds[0].revents().intersects(flags)
 }

@@ -6,7 +6,7 @@ use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use std::ffi::OsString;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use stockade_jail::procfs;
@@ -16,11 +16,6 @@ const O_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 pub(crate) struct Caller<'a> {
     pub call: Call,
     pub listener: &'a Listener,
-}
-
-/// A path by which this process can use an `O_PATH` descriptor.
-pub(crate) fn path_of(fd: &impl AsFd) -> String {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }
 
 pub(crate) fn read_link(link: &str) -> Result<PathBuf> {

@@ -5,7 +5,7 @@ mod divert;
 mod socket;
 
 use super::Notifier;
-use super::caller::{Caller, path_of};
+use super::caller::Caller;
 use super::own_sockets::{OwnSockets, PortOwner};
 use crate::sys::{Response, connect_raw};
 use rustix::io::{Errno, Result};
@@ -18,7 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 use stockade_gateway::Route;
 use stockade_jail::GATEWAY;
-use stockade_jail::sys::errno;
+use stockade_jail::sys::{errno, path_of};
 use stockade_policy::plan::PROXY_PORT;
 use stockade_policy::plan::linux::Intercept;
 use stockade_policy::profile::{Guarantee, Host};

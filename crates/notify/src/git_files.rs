@@ -26,19 +26,14 @@ type Identity = (u64, u64, i64);
 #[derive(Default)]
 pub(crate) struct GitLocks(Mutex<HashMap<PathBuf, Identity>>);
 
-fn identity(meta: &Metadata) -> Identity {
-    let node = Node::from(meta);
-    (node.device, node.inode, node.birth)
-}
-
 impl GitLocks {
     fn add(&self, path: &Path, meta: &Metadata) {
-        lock(&self.0).insert(path.to_owned(), identity(meta));
+        lock(&self.0).insert(path.to_owned(), Node::from(meta).identity());
     }
 
     /// Whether the file `meta`, at `path`, is one that the run made.
     fn holds(&self, path: &Path, meta: &Metadata) -> bool {
-        lock(&self.0).get(path) == Some(&identity(meta))
+        lock(&self.0).get(path) == Some(&Node::from(meta).identity())
     }
 
     pub(crate) fn forget(&self, path: &Path) {

@@ -1,11 +1,12 @@
 //! Changes of mode, owner, times and extended attributes, which Landlock does not cover.
 
 use super::Notifier;
-use super::caller::{Caller, path_of, read_link};
+use super::caller::{Caller, read_link};
 use super::decode::{Change, Place};
 use rustix::fs::{self, AtFlags, CWD, Gid, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 use std::os::fd::OwnedFd;
+use stockade_jail::sys::path_of;
 
 const MAX_ATTRIBUTE: usize = 64 << 10;
 

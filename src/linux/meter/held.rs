@@ -6,7 +6,6 @@ use rustix::fs::{Mode, OFlags};
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use stockade_jail::Jail;
@@ -145,7 +144,7 @@ fn pipe_contents(path: &str) -> Option<u64> {
     if handle.metadata().ok()?.mode() & libc::S_IFMT != libc::S_IFIFO {
         return None;
     }
-    let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
+    let path = stockade_jail::sys::path_of(&handle);
     let pipe = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
     // One whose mode keeps us out is taken to be as full as a pipe can be made.
     Some(pipe.and_then(rustix::io::ioctl_fionread).unwrap_or(1 << 20))

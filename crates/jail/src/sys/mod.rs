@@ -10,7 +10,7 @@ pub(crate) mod confine;
 pub use confine::{drop_capabilities, landlock_abi};
 
 use rustix::io::{Errno, Result};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 #[cfg(target_os = "linux")]
 use std::os::unix::net::UnixStream;
 use std::sync::{LazyLock, Mutex, MutexGuard};
@@ -41,6 +41,11 @@ pub unsafe fn own<T: Into<i64> + Copy>(returned: T) -> Result<OwnedFd> {
 /// Locks `mutex`. Nothing that stockade guards is left half-changed by a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+/// A path by which this process can reach the file that `fd` has open, on Linux.
+pub fn path_of(fd: &impl AsFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }
 
 /// A file's time as one number.

@@ -145,11 +145,9 @@ impl Files {
             if is_narrower
                 && let Some(then) = rule.node
                 && let Ok(meta) = path.symlink_metadata()
+                && then.identity() != Node::from(&meta).identity()
             {
-                let now = Node::from(&meta);
-                if (then.device, then.inode, then.birth) != (now.device, now.inode, now.birth) {
-                    return Some(path);
-                }
+                return Some(path);
             }
         }
         None

@@ -54,6 +54,11 @@ impl From<&Metadata> for Node {
 }
 
 impl Node {
+    /// Device, inode and time of birth: which file it is, whatever has been written to it.
+    pub fn identity(&self) -> (u64, u64, i64) {
+        (self.device, self.inode, self.birth)
+    }
+
     pub fn stamp(seconds: i64, nanoseconds: i64) -> i64 {
         stockade_jail::sys::nanoseconds(seconds, nanoseconds)
     }
