@@ -54,6 +54,8 @@ pub struct Member {
     /// Its process group, if all of that is the sandbox's and so can be signalled at once.
     pub group: Option<i32>,
     pub is_in_commands_group: bool,
+    /// It is stopped, or would not be if it used its terminal from the background.
+    pub escapes_job_control: bool,
     pub name: String,
     pub cpu_us: u64,
 }

@@ -168,6 +168,16 @@ fn processes() {
 }
 
 #[test]
+fn a_build_that_gives_up_at_the_process_limit_is_told_of_it() {
+    needs!("make");
+    for world in TIERS.map(World::on) {
+        world.file("Makefile", "all: 1 2 3 4 5 6 7 8\n1 2 3 4 5 6 7 8:\n\t@sleep 0.2\n");
+        exceeded(&world.run(&["--processes", "5"], &["make", "-j8"]), "processes", "5", COUNTING);
+        world.run(&["--processes", "20"], &["make", "-j8"]).ok();
+    }
+}
+
+#[test]
 fn threads_count_as_processes() {
     needs!("python3");
     let program = "try: [threading.Thread(target=hold).start() for _ in range(40)]\n\

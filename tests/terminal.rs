@@ -194,6 +194,73 @@ fn ctrl_z_stops_the_run_and_fg_resumes_it() {
 }
 
 #[test]
+fn what_is_typed_ahead_is_left_for_the_shell() {
+    needs!("bash");
+    for mut user in users() {
+        user.world.file("build", "echo ready; until [ -e done ]; do sleep 0.01; done; rm done");
+        user.enters("$RUN -- sh build").sees("ready").types("echo $((6 * 7))\r");
+        eventually("stockade to leave the keys", || !user.is_raw());
+        user.types("echo $((7 * 8))\r").world.file("done", "");
+        user.sees("42\r\n").sees("56\r\n");
+    }
+}
+
+#[test]
+fn what_is_typed_ahead_reaches_a_command_that_wants_it_later() {
+    needs!("bash", "python3");
+    for waiting in [
+        "pass",
+        "select.select([0], [], [])",
+        "while not select.select([0], [], [], 0)[0]: time.sleep(0.01)",
+        "while fcntl.ioctl(0, termios.FIONREAD, b'1234') == bytes(4): time.sleep(0.01)",
+        "termios.tcsetattr(0, termios.TCSANOW, termios.tcgetattr(0))",
+    ] {
+        let program = format!(
+            "import fcntl, os, select, sys, termios, time\nprint('ready')\n\
+             while not os.path.exists('go'): time.sleep(0.01)\n{waiting}\n\
+             print(sys.stdin.read().upper().encode())"
+        );
+        for mut user in users() {
+            user.world.file("late.py", &program);
+            user.enters("$RUN -- python3 late.py").sees("ready").types("one\r");
+            eventually("stockade to leave the keys", || !user.is_raw());
+            user.types("two\r").types(CTRL_D).sees("two").world.file("go", "");
+            user.sees("b'ONE\\nTWO\\n'").gets_status(0);
+        }
+    }
+}
+
+#[test]
+fn the_first_key_reaches_a_raw_program_as_it_was_typed() {
+    needs!("bash", "python3");
+    for (key, shown) in [("\r", "[13]"), (CTRL_C, "[3]"), (CTRL_Z, "[26]"), (CTRL_D, "[4]")] {
+        for mut user in users() {
+            let program =
+                "import os, tty; tty.setraw(0); print('ready'); print(list(os.read(0, 9)))";
+            user.world.file("raw.py", program);
+            user.enters("$RUN -- python3 raw.py")
+                .sees("ready")
+                .types(key)
+                .sees(shown)
+                .gets_status(0);
+        }
+    }
+}
+
+#[test]
+fn escape_sequences_draw_and_do_nothing_else() {
+    needs!("bash");
+    for mut user in users() {
+        user.world.file("say", r"printf '\033[1ma\033]52;c;aGk=\007b\033[21tc'");
+        for flags in ["", "--scrub"] {
+            assert_eq!(user.runs(&format!("$RUN {flags} -- sh say")), "\x1b[1mabc");
+        }
+        assert_eq!(user.runs("$RUN --without processes -- sh say"), user.runs("sh say"));
+        assert!(user.runs("sh say").contains("]52;"));
+    }
+}
+
+#[test]
 fn a_background_run_leaves_the_keys_to_the_shell() {
     needs!("bash");
     for mut user in users() {

@@ -39,7 +39,7 @@ pub fn launch(
     let restock = pool.map(|pool| Restock { pool: pool.clone(), base, setup: setup.clone() });
 
     if let (Some(terminal), Some(private)) = (&mut prepared.terminal, fds.terminal.take()) {
-        let routes = terminal.attach(private).or_refuse(ErrorKind::Setup, STREAMS)?;
+        let routes = terminal.attach(private, &policy).or_refuse(ErrorKind::Setup, STREAMS)?;
         prepared.stdio.routes.extend(routes);
     }
     let instance = options.instance(policy, handle);

@@ -64,9 +64,10 @@ impl Invocation {
         let (mut stdio, streams) =
             StdioSetup::new(stdio, policy, self.scrubs_output.then_some(scrubber), is_in_session)
                 .or_refuse(ErrorKind::Usage, STREAMS)?;
-        let terminal = Terminal::new(std::mem::take(&mut stdio.terminal), self.forwards_signals)
-            .or_refuse(ErrorKind::Setup, STREAMS)?;
-        let settings = terminal.as_ref().map(Terminal::settings).transpose();
+        let mut terminal =
+            Terminal::new(std::mem::take(&mut stdio.terminal), self.forwards_signals)
+                .or_refuse(ErrorKind::Setup, STREAMS)?;
+        let settings = terminal.as_mut().map(Terminal::settings).transpose();
         let (events, theirs) = UnixStream::pair().or_refuse(ErrorKind::Setup, STREAMS)?;
         if let Some(audit) = &mut records.audit {
             audit.start(policy, &program, &cwd, scrubber)?;
@@ -82,7 +83,7 @@ impl Invocation {
             terminal: settings.or_refuse(ErrorKind::Setup, STREAMS)?,
             is_foreground: terminal
                 .as_ref()
-                .is_some_and(|it| it.wants_keys && it.is_in_foreground()),
+                .is_some_and(|it| it.is_commands() && it.is_in_foreground()),
         };
         let signals = self.forwards_signals.then(supervise::catch_signals).transpose()?;
         Ok(Prepared { job, events, stdio, terminal, signals })

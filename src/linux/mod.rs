@@ -159,6 +159,7 @@ impl SandboxHandle {
             // Init began a session, so no other group has an outside process in it.
             group: Some(process.group).filter(|&group| group > 1 && group != tree.init.pid),
             is_in_commands_group: process.inner_group() == command,
+            escapes_job_control: process.escapes_job_control,
             name: process.name.clone(),
             cpu_us: crate::sys::process::cpu_us(process.pid).unwrap_or(0),
         });

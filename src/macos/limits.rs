@@ -77,6 +77,7 @@ impl SandboxHandle {
                 pid,
                 group: None,
                 is_in_commands_group: group.is_ok_and(|group| group.as_raw_pid() == command),
+                escapes_job_control: false,
                 name: format!("process {pid}"),
                 cpu_us: usage.cpu_us,
             }

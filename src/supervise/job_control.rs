@@ -2,6 +2,7 @@
 
 use super::run::{Phase, Run};
 use super::shutdown::{Step, signal_each};
+use super::terminal::Keys;
 use crate::sys::signals::{self, FROM_TERMINAL};
 use libc::*;
 use std::io::PipeReader;
@@ -21,8 +22,19 @@ impl Run {
     pub(super) fn forward(&mut self, caught: u8) -> bool {
         let signal = i32::from(caught & !FROM_TERMINAL);
         let is_fatal = ![SIGWINCH, SIGCONT, SIGTSTP].contains(&signal);
-        match (self.phase, signal, &self.terminal) {
-            (Phase::Running, SIGWINCH, Some(terminal)) => terminal.copy_size(),
+        match (self.phase, signal, &mut self.terminal) {
+            (Phase::Running, SIGINT | SIGQUIT | SIGTSTP, Some(terminal))
+                if terminal.state == Keys::Awaited && caught & FROM_TERMINAL != 0 =>
+            {
+                terminal.pass_on_key(signal);
+            }
+            (Phase::Running, SIGWINCH, Some(terminal)) => {
+                terminal.copy_size();
+                // The kernel tells only the foreground job.
+                if terminal.state == Keys::Left {
+                    self.signal(signal, Reach::Group);
+                }
+            }
             (Phase::Running, SIGCONT, _) => self.resume(),
             (Phase::Running, SIGTSTP, _) => {
                 self.was_asked_to_stop = true;
@@ -83,7 +95,9 @@ impl Run {
         let mut was_asked = std::mem::take(&mut self.was_asked_to_stop);
         let mut had_keys = false;
         if let Some(terminal) = &mut self.terminal {
-            terminal.wants_keys |= signal == SIGTTIN || signal == SIGTTOU;
+            if signal == SIGTTIN || signal == SIGTTOU {
+                terminal.want_keys();
+            }
             had_keys = terminal.is_taking_keys();
             was_asked |= std::mem::take(&mut terminal.was_suspended_by_key);
             if !had_keys && terminal.claim() && !was_asked || had_keys && self.signals.is_none() {

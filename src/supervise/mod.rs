@@ -1,5 +1,6 @@
 //! Watching over a running command: its streams, terminal, signals and limits, and its report.
 
+mod escapes;
 mod handover;
 mod input;
 mod instance;
@@ -13,6 +14,7 @@ mod start;
 mod streams;
 mod terminal;
 mod transfer;
+mod type_ahead;
 mod verdict;
 
 pub use instance::Instance;

@@ -1,12 +1,16 @@
 //! Copying a command's output, and cutting it at the limit.
 
+use super::escapes::EscapeFilter;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
+use rustix::termios::{self, OutputModes};
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 use stockade_jail::sys::lock;
+use stockade_policy::Policy;
+use stockade_policy::profile::Guarantee;
 
 const CHUNK: usize = 64 << 10;
 /// More than a pipe or terminal holds. In a session, a background process may never stop writing.
@@ -97,14 +101,20 @@ pub enum Sink {
     /// A socket that is the command's input too, whose peer is told when the output ends.
     Peer(OwnedFd),
     Writer(Box<dyn Write + Send>),
-    /// `adds_returns` if the terminal turns a newline into two characters, as ours already has.
     Terminal {
         fd: OwnedFd,
-        adds_returns: bool,
+        /// It comes from a private terminal, which has put a return before each newline.
+        has_returns: bool,
+        escapes: Option<EscapeFilter>,
     },
 }
 
 impl Sink {
+    pub fn terminal(fd: OwnedFd, has_returns: bool, policy: &Policy) -> Self {
+        let escapes = (!policy.waives(Guarantee::Processes)).then(EscapeFilter::default);
+        Self::Terminal { fd, has_returns, escapes }
+    }
+
     /// The descriptor that shows when its reader has gone. The command's next write must then fail.
     pub fn hang_up(&self) -> Option<BorrowedFd<'_>> {
         match self {
@@ -123,10 +133,12 @@ impl Write for Sink {
                 return write_waiting(fd, piece).map(|()| piece.len());
             }
             Self::Writer(writer) => writer.write_all(bytes)?,
-            Self::Terminal { fd, adds_returns } => {
-                let is_added = |at: &usize| *adds_returns && bytes[*at..].starts_with(b"\r\n");
-                let kept: Vec<u8> =
-                    (0..bytes.len()).filter(|at| !is_added(at)).map(|at| bytes[at]).collect();
+            Self::Terminal { fd, has_returns, escapes } => {
+                let mut kept = escapes.as_mut().map_or(bytes.to_vec(), |it| it.filter(bytes));
+                if *has_returns && adds_returns(fd) {
+                    let is_added = |at: &usize| kept[*at..].starts_with(b"\r\n");
+                    kept = (0..kept.len()).filter(|at| !is_added(at)).map(|at| kept[at]).collect();
+                }
                 // Once the terminal has hung up the output is dropped, or the command would block.
                 let _ = write_waiting(fd, &kept);
             }
@@ -137,6 +149,11 @@ impl Write for Sink {
     fn flush(&mut self) -> io::Result<()> {
         if let Self::Writer(writer) = self { writer.flush() } else { Ok(()) }
     }
+}
+
+fn adds_returns(terminal: &OwnedFd) -> bool {
+    let both = OutputModes::OPOST | OutputModes::ONLCR;
+    termios::tcgetattr(terminal).is_ok_and(|modes| modes.output_modes.contains(both))
 }
 
 /// As much of the start of `bytes` as a pipe takes atomically, cut at the end of a line if need be.

@@ -4,7 +4,7 @@ use super::instance::Instance;
 use super::services::Services;
 use super::shutdown::{self, Schedule, Step, TO_DIE};
 use super::start::{Prepared, await_start};
-use super::terminal::Terminal;
+use super::terminal::{Keys, Terminal};
 use super::transfer::{self, Transfer, Watch};
 use crate::job::Job;
 use crate::report::{ProgramRecord, Report};
@@ -297,9 +297,11 @@ impl Run {
                 let _ = self.services.as_mut()?.start(index);
             }
             Ready::Service(index) => drop(self.services.as_mut()?.waiting.remove(index)),
-            Ready::Keys if !IS_ASKING.load(Relaxed) => self.terminal.as_mut()?.read_keys(),
+            Ready::Keys if IS_ASKING.load(Relaxed) => {}
+            Ready::Keys if self.terminal.as_ref()?.state == Keys::Awaited => self.take_first_key(),
+            Ready::Keys => self.terminal.as_mut()?.read_keys(),
             Ready::KeysWritable => self.terminal.as_mut()?.keys.as_mut()?.write_some(),
-            Ready::Keys | Ready::Stream(_) => {}
+            Ready::Stream(_) => {}
         }
         None
     }
@@ -310,6 +312,7 @@ impl Run {
         }
         if self.next_sample.is_some_and(|due| due <= Instant::now()) {
             self.sample(0);
+            self.review_keys();
         }
         let cpu_us = || self.instance.handle.members(self.pid).iter().map(|it| it.cpu_us).sum();
         match self.schedule.take_step(cpu_us) {

@@ -25,6 +25,8 @@ pub struct Process {
     pub resident_pages: u64,
     /// It is never charged for its children.
     pub ignores_sigchld: bool,
+    /// It is stopped, or SIGTTIN or SIGTTOU would not stop it.
+    pub escapes_job_control: bool,
 }
 
 impl Process {
@@ -38,6 +40,10 @@ impl Process {
         let fields = Vec::from_iter(rest.split(' '));
         // Numbered as in proc_pid_stat(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok().or(Some(0));
+        let bit = |signal: i32| 1 << (signal - 1);
+        // A process that is starting another blocks every signal, but only for a moment.
+        let blocked = field(32).filter(|blocked| blocked & bit(libc::SIGSEGV) == 0).unwrap_or(0);
+        let diverted = blocked | field(33)? | field(34)?;
         Some(Self {
             pid: pid.parse().ok()?,
             name: name.into(),
@@ -50,7 +56,9 @@ impl Process {
             threads: field(20)?,
             start: field(22)?,
             resident_pages: field(24)?,
-            ignores_sigchld: field(33)? & 1 << (libc::SIGCHLD - 1) != 0,
+            ignores_sigchld: field(33)? & bit(libc::SIGCHLD) != 0,
+            escapes_job_control: fields.first() == Some(&"T")
+                || diverted & (bit(libc::SIGTTIN) | bit(libc::SIGTTOU)) != 0,
         })
     }
 

@@ -24,6 +24,8 @@ const LATEST: Duration = Duration::from_millis(250);
 const WATCHFUL: Duration = Duration::from_millis(50);
 /// About as fast as processes can touch new memory.
 const BYTES_PER_MILLISECOND: u64 = 8 << 20;
+/// About as fast as they can be started.
+const PROCESSES_PER_MILLISECOND: u64 = 4;
 /// Sampling takes at most one part in this many of the time.
 const THRIFT: u32 = 20;
 /// Except for this much at first, so that a short program is seen before it has gone.
@@ -60,7 +62,7 @@ fn effort() -> Duration {
 impl SandboxHandle {
     /// How long the sandbox can be left before its first sample.
     pub fn first_sample(&self, policy: &Policy) -> Duration {
-        self.interval(policy, 0, 0)
+        self.interval(policy, 0, 0, 1)
     }
 
     /// A command starts in init's memory, and the kernel takes that size for its first peak.
@@ -76,12 +78,15 @@ impl SandboxHandle {
         policy.limit(limit).filter(|_| self.enforcer(limit) == Enforcer::Sampling)
     }
 
-    fn interval(&self, policy: &Policy, memory: u64, cpu_ms: u64) -> Duration {
+    fn interval(&self, policy: &Policy, memory: u64, cpu_ms: u64, threads: u64) -> Duration {
         let sampled = |limit| self.sampled(policy, limit);
         let waits = [
             sampled(Limit::Memory)
                 .map(|limit| limit.saturating_sub(memory) / BYTES_PER_MILLISECOND),
             sampled(Limit::Cpu).map(|limit| limit.saturating_sub(cpu_ms) / 8),
+            // The kernel refuses more, but does not say that it has.
+            (policy.limit(Limit::Processes))
+                .map(|limit| limit.saturating_sub(threads) / PROCESSES_PER_MILLISECOND),
             sampled(Limit::Processes)
                 .or(sampled(Limit::ScratchSize))
                 .map(|_| WATCHFUL.as_millis() as u64),
@@ -158,7 +163,7 @@ impl SandboxHandle {
         let wanted = if loses_children {
             SOONEST
         } else {
-            self.interval(policy, memory, meter.cpu.total / 1000)
+            self.interval(policy, memory, meter.cpu.total / 1000, threads)
         };
         meter.effort += took;
         let rest = if meter.effort < FREE_EFFORT { Duration::ZERO } else { took * THRIFT };
