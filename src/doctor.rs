@@ -66,7 +66,7 @@ pub fn diagnose() -> Result<Diagnosis> {
     let works = |_: &Report| "works".into();
     features.push(feature("--stage", sandbox.clone().stage(world.root.join("stage")), works));
     world.add(".env", "decoy")?;
-    features.push(feature("deny .env", &sandbox, works));
+    features.push(feature("mask .env", &sandbox, works));
     Ok(Diagnosis { isolation: report.isolation, guarantees, features })
 }
 

@@ -13,7 +13,7 @@ pub struct Target {
     pub seeds: &'static [&'static [u8]],
 }
 
-pub const TARGETS: [Target; 5] = [
+pub const TARGETS: [Target; 7] = [
     Target {
         name: "profile",
         accepts: profile,
@@ -43,7 +43,21 @@ pub const TARGETS: [Target; 5] = [
             b"\x16\x03\x01\0\x39\x01\0\0\x35\x03\x03aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa\0\0\x02\x13\x01\x01\0\0\x0a\0\0\0\x06\0\x04\0\0\x01a",
         ],
     },
+    Target { name: "settings", accepts: settings, seeds: &[b"_auth=S", b"u = 'https://a:b@example.com/t/123456789/c'\nr = { token = \"S\" }\n"] },
+    Target { name: "git-config", accepts: git_config, seeds: &[b"[core]\n\tbare = true\n", b"[remote \"a\\\"\"]\nurl = \"a;\\\n b\" # c\n[core]pager=x"] },
 ];
+
+fn settings(input: &[u8]) -> bool {
+    let redacted = stockade_policy::project::redacted(input);
+    redacted.inspect(|it| assert!(it.len() < input.len())).is_some()
+}
+
+fn git_config(input: &[u8]) -> bool {
+    let harmless = |text: &[u8]| stockade_policy::git::harmless_config(text.into(), |_| false);
+    let once = harmless(input);
+    assert_eq!(harmless(&once), once);
+    once == input
+}
 
 fn profile(input: &[u8]) -> bool {
     let Ok(Ok(profile)) = str::from_utf8(input).map(|text| parse_toml::<Profile>("profile", text))

@@ -27,6 +27,13 @@ pub struct Job {
     pub is_foreground: bool,
 }
 
+/// The command that a sandbox is built for.
+pub struct First<'a> {
+    pub job: &'a Job,
+    /// Is called before the command starts, and again with the sandbox's root if that has stand-ins.
+    pub before_start: &'a mut dyn FnMut(Option<&OwnedFd>) -> stockade_policy::error::Result<()>,
+}
+
 impl Job {
     /// The command's environment. `scratch` stands in for scratch paths that are not mounted;
     /// `proxy` is the sandbox's proxy, and whether it is the only way out.

@@ -27,7 +27,6 @@
 #![cfg_attr(not(all(target_os = "linux", feature = "cli")), allow(dead_code, unused_imports))]
 
 // A module imports only from those above it.
-mod caller;
 mod disk_usage;
 mod job;
 mod record_file;
@@ -35,6 +34,7 @@ mod report;
 mod sample;
 mod scrub;
 mod sys;
+mod tree;
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -45,6 +45,9 @@ mod macos;
 #[cfg(target_os = "macos")]
 use macos as platform;
 
+mod project;
+
+mod caller;
 mod supervise;
 
 mod audit;

@@ -3,6 +3,7 @@
 use crate::caller;
 use crate::platform::SandboxHandle;
 use crate::pool::{PolicyKey, Pool};
+use crate::project::PendingGuard;
 use crate::scrub::Scrubber;
 use crate::stage::{self, Stage};
 use crate::supervise::Instance;
@@ -65,7 +66,7 @@ impl Options {
 
     pub fn resolve_to_run(&self) -> Result<Resolved> {
         let resolved = self.resolve_cached()?;
-        if caller::make_own_files(&resolved.policy)? { self.resolve_cached() } else { Ok(resolved) }
+        if caller::prepare_host(&resolved.policy)? { self.resolve_cached() } else { Ok(resolved) }
     }
 
     /// Like [`Self::resolve`], but the pool may know that the last policy still holds.
@@ -148,8 +149,24 @@ impl Options {
         }
     }
 
-    pub fn instance(&self, policy: Arc<Policy>, handle: SandboxHandle) -> Instance {
-        Instance::new(policy, handle, self.explain, self.listener.clone(), self.approver.clone())
+    pub fn guard(&self, policy: &Arc<Policy>) -> PendingGuard {
+        PendingGuard::new(policy.clone(), self.pool.as_ref().map(Pool::guardian))
+    }
+
+    pub fn instance(
+        &self,
+        policy: Arc<Policy>,
+        handle: SandboxHandle,
+        guard: PendingGuard,
+    ) -> Result<Instance> {
+        Instance::new(
+            policy,
+            handle,
+            guard,
+            self.explain,
+            self.listener.clone(),
+            self.approver.clone(),
+        )
     }
 }
 

@@ -55,6 +55,13 @@ records! {
         pub connections: Vec<Connection>,
         /// The paths that a staged run's layer changes.
         pub changes: Option<Vec<String>>,
+        /// What the run left that the host would act on unasked. Each has been renamed, with
+        /// `.stockade-held` added to its name.
+        #[serde(default)]
+        pub held: Vec<String>,
+        /// Why the run has failed whatever the command says, as when a guarantee stopped holding.
+        #[serde(default)]
+        pub failure: Option<String>,
         /// How many processes did not end in the time that they were given, and were killed.
         #[serde(default)]
         pub killed: u64,
@@ -166,7 +173,7 @@ impl Report {
             (_, Some(_), ..) => KILLED,
             (_, _, Some(signal), _) => 128 + signal as u8,
             (.., None) => KILLED,
-            (.., Some(0)) if self.lost_output => 125,
+            (.., Some(0)) if self.lost_output || self.failure.is_some() => 125,
             (.., Some(code)) => code,
         }
     }

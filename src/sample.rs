@@ -1,6 +1,7 @@
 //! What measuring a sandbox says of its processes and its limits.
 
 use std::time::Duration;
+use stockade_jail::sys::Rusage;
 use stockade_policy::Policy;
 use stockade_policy::profile::Limit;
 
@@ -58,4 +59,33 @@ pub struct Member {
     pub escapes_job_control: bool,
     pub name: String,
     pub cpu_us: u64,
+}
+
+/// Counters of all that a sandbox's processes have done.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// They could not all be read.
+    pub is_unknown: bool,
+    /// Of each live process.
+    pub cpu_us: Vec<(i32, u64)>,
+    /// Of the processes that init has reaped. It moves with each, since each has had one.
+    pub reaped_faults: u64,
+    pub disk_bytes: u64,
+    /// To anything, by the live processes and their children.
+    pub written_bytes: u64,
+}
+
+impl Activity {
+    pub const UNKNOWN: Self = Self {
+        is_unknown: true,
+        cpu_us: Vec::new(),
+        reaped_faults: 0,
+        disk_bytes: 0,
+        written_bytes: 0,
+    };
+
+    pub fn add_reaped(&mut self, reaped: &Rusage) {
+        self.reaped_faults += reaped.faults;
+        self.disk_bytes += reaped.blocks * 512;
+    }
 }

@@ -119,6 +119,12 @@ impl Sandbox {
         self
     }
 
+    /// Shows a stand-in for each file that matches `path`.
+    pub fn mask(&mut self, path: impl Into<PathBuf>) -> &mut Self {
+        self.rules().filesystem.mask.push(path.into());
+        self
+    }
+
     /// Makes `path`, or what the glob matches, read-only.
     pub fn protect(&mut self, path: impl Into<PathBuf>) -> &mut Self {
         self.options.rules.filesystem.protect.push(path.into());
@@ -205,8 +211,11 @@ impl Sandbox {
         &mut self,
         tell: impl Fn(&Denial) + Send + Sync + 'static,
     ) -> &mut Self {
-        self.options.listener = Some(Arc::new(tell));
-        self
+        self.on_denial(move |denial| {
+            if denial.is_destination() {
+                tell(denial);
+            }
+        })
     }
 
     /// Calls `ask` with each `host:port` that the ceiling allows and the policy does not. The
@@ -231,6 +240,21 @@ impl Sandbox {
     /// A sandbox whose `~`, working directory and variables are those of `caller`.
     pub(crate) fn for_caller(caller: Arc<Caller>) -> Self {
         Self { options: Options { caller: Some(caller), ..Options::default() } }
+    }
+
+    /// Calls `tell` as each destination is first refused, and each masked file first opened.
+    pub(crate) fn on_denial(
+        &mut self,
+        tell: impl Fn(&Denial) + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.options.listener = Some(Arc::new(tell));
+        self
+    }
+
+    /// For a person at work in the directory, to whom `git.checkout` applies.
+    pub(crate) fn interactive(&mut self) -> &mut Self {
+        self.options.request.is_interactive = true;
+        self
     }
 
     pub(crate) fn options(&self) -> &Options {

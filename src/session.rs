@@ -4,6 +4,7 @@ use crate::command::Command;
 use crate::options::{self, Options};
 use crate::platform::SandboxHandle;
 use crate::pool::Pool;
+use crate::sample::Activity;
 use crate::supervise::{Instance, Services};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -56,6 +57,7 @@ fn keep(
     let keeper = std::thread::Builder::new().spawn(move || {
         keep_limits(&instance, &stopped, opened, expiry);
         services.close(&instance);
+        instance.guard.finish(Activity::UNKNOWN);
     })?;
     Ok((stop, keeper))
 }
@@ -99,7 +101,10 @@ impl Session {
         setup.overlays = options::overlays(&policy, None)?;
         let prefork = options.pool.as_ref().map(Pool::prefork).unwrap_or_default();
         let (handle, fds) = SandboxHandle::build(&policy, &setup, None, &prefork)?;
-        let instance = options.instance(policy, handle);
+        let mut guard = options.guard(&policy);
+        guard.prepare(handle.root())?;
+        let instance = options.instance(policy, handle, guard)?;
+        instance.guard.await_commands();
         let keeper = Services::new(&instance, setup.into(), fds)
             .and_then(|services| keep(instance.clone(), services, expiry))
             .inspect_err(|_| instance.handle.kill())

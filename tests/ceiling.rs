@@ -264,8 +264,8 @@ fn a_refusal_tells_nothing_of_what_is_in_a_file_beyond_the_ceiling() {
 fn a_run_cannot_rewrite_its_ceiling() {
     let world = World::new();
     world.file("ceiling.toml", "");
-    world.sh(&["--ceiling=ceiling.toml"], "echo > ceiling.toml").failed_with("Read-only");
     world.sh(&[], "echo > ceiling.toml").ok();
+    world.sh(&["--ceiling=ceiling.toml"], "echo > ceiling.toml").failed_with("Read-only");
 }
 
 #[test]

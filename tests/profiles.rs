@@ -108,10 +108,11 @@ fn layers_stack_and_each_rule_remembers_its_origin() {
 #[test]
 fn no_profile_is_loaded_from_the_working_directory_unasked() {
     let world = World::new();
+    let names = ["stockade.toml", ".stockade.toml", "workspace.toml", "workspace", "mine"];
+    let write_all = |text| names.map(|name| world.file(name, text));
+    write_all("");
     let before = check(&world, &[]).json();
-    for name in ["stockade.toml", ".stockade.toml", "workspace.toml", "workspace", "mine"] {
-        world.file(name, "without = ['network']");
-    }
+    write_all("without = ['network']");
     assert_eq!(check(&world, &["-p", "workspace"]).json(), before);
     check(&world, &["-p", "mine"]).refused(125, "no profile is called mine");
 }

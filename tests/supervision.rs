@@ -38,7 +38,7 @@ fn init_is_behind_the_walls_too() {
     let (mut child, _) = start(&world, "echo; cat");
     let read = |path: String| std::fs::read_to_string(path).unwrap();
     let init = read(format!("/proc/{0}/task/{0}/children", child.id()));
-    let status = read(format!("/proc/{}/status", init.trim()));
+    let status = read(format!("/proc/{}/status", init.split(' ').next().unwrap()));
     for line in ["CapPrm:\t0000000000000000", "CapEff:\t0000000000000000", "Seccomp:\t2"] {
         assert!(status.contains(line), "{status}");
     }

@@ -19,15 +19,15 @@ PEERS = {
 
 
 def megabytes(stockade: Path) -> float:
-    """The peak resident size of the supervisor, and what its init holds besides."""
+    """The peak resident size of the supervisor, and what its children hold besides."""
     argv: list[str | Path] = [stockade, "run", "sh", "-c", "echo; read -r line"]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
         assert run.stdout is not None
         run.stdout.readline()
-        init = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()[0]
+        children = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
         sizes = [
             int(line.split()[1])
-            for pid, key in [(str(run.pid), "VmHWM:"), (init, "RssAnon:")]
+            for pid, key in [(str(run.pid), "VmHWM:"), *((it, "RssAnon:") for it in children)]
             for line in Path(f"/proc/{pid}/status").read_text().splitlines()
             if line.startswith(key)
         ]

@@ -49,6 +49,7 @@ def main(stockade: Path) -> None:
         (here / "Cargo.toml").write_text(CRATE)
         (here / "src/lib.rs").write_text("".join(FUNCTION.format(index) for index in range(25)))
         (here / "test_work.py").write_text(TESTS)
+        (here / ".env").write_text("KEY=value\n")
         (here / "work.js").write_text(SCRIPT)
         (here / "main.c").write_text('#include <stdio.h>\nint main(void) { puts(""); }\n')
         build = ["sh", "-c", "rm -rf target && cargo build --offline"]

@@ -24,7 +24,7 @@ pub struct Check {
 
 impl Check {
     pub fn main(self) -> Result<u8> {
-        let policy = self.policy.sandbox().check()?;
+        let policy = self.policy.interactive().check()?;
         if self.emit.is_some() {
             print::line(plain(stockade_policy::plan::seatbelt::emit(&policy.0)?.trim_end()));
             return Ok(0);
@@ -78,7 +78,7 @@ pub struct Why {
 
 impl Why {
     pub fn main(self) -> Result<u8> {
-        let policy = self.policy.sandbox().as_enforced_here()?;
+        let policy = self.policy.interactive().as_enforced_here()?;
         let target = Path::new(&self.target);
         let text = self.target.to_string_lossy();
         let of_path = |operation, path: &Path| {

@@ -67,7 +67,7 @@ impl Learn {
                 quoted(&self.output)
             )));
         }
-        let given = self.policy.sandbox();
+        let given = self.policy.interactive();
         let base = self.base()?;
         let policy = given.check()?.0;
         let command = Vec::from_iter(self.argv.iter().map(quoted)).join(" ");

@@ -54,7 +54,12 @@ enum Cli {
         programs: Vec<OsString>,
     },
     /// List the profiles that can be named, or print one
-    Profiles { name: Option<String> },
+    Profiles {
+        name: Option<String>,
+        /// Print the names that are masked and held in every project
+        #[arg(long, conflicts_with = "name")]
+        names: bool,
+    },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Print the manual page, in roff
@@ -81,7 +86,10 @@ impl Cli {
             Self::Doctor { json } => inspect::doctor(json),
             Self::Probe { words } => Ok((!crate::suite::probe::main(&words)).into()),
             Self::Pin { programs } => inspect::pin(&programs),
-            Self::Profiles { name } => inspect::profiles(name.as_deref()),
+            Self::Profiles { names: true, .. } => {
+                generated(|text| text.extend(stockade_policy::names::TEXT.bytes()))
+            }
+            Self::Profiles { name, .. } => inspect::profiles(name.as_deref()),
             Self::Completions { shell } => generated(|text| {
                 clap_complete::generate(shell, &mut Self::command(), "stockade", text)
             }),

@@ -21,6 +21,9 @@ pub struct PolicyFlags {
     /// Make a path or glob unreadable
     #[arg(long, value_name = "PATH")]
     deny: Vec<PathBuf>,
+    /// Show a one-line comment in place of a file or glob
+    #[arg(long, value_name = "PATH")]
+    mask: Vec<PathBuf>,
     /// Make a path or glob read-only
     #[arg(long, value_name = "PATH")]
     protect: Vec<PathBuf>,
@@ -33,6 +36,9 @@ pub struct PolicyFlags {
     /// The working directory and workspace
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
+    /// In a subdirectory, do not show the rest of the git checkout
+    #[arg(long)]
+    no_checkout: bool,
     /// Pass a variable, or set it
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
@@ -93,6 +99,7 @@ impl PolicyFlags {
         filesystem.read = self.read.clone();
         filesystem.write = self.write.clone();
         filesystem.deny = self.deny.clone();
+        filesystem.mask = self.mask.clone();
         filesystem.protect = self.protect.clone();
         filesystem.devices = self.device.clone();
         filesystem.sockets = self.socket_path.clone();
@@ -105,6 +112,7 @@ impl PolicyFlags {
         limits.processes = self.processes;
         limits.output = self.max_output;
         rules.exec.allow = Some(self.allow_exec.clone()).filter(|listed| !listed.is_empty());
+        rules.git.checkout = self.no_checkout.then_some(false);
         rules.syscalls.allow = self.allow_syscall.clone();
         rules.without = self.without.clone();
         if self.net.is_some() {
@@ -119,6 +127,13 @@ impl PolicyFlags {
             }
         }
         rules
+    }
+
+    /// For a person at work in the directory.
+    pub fn interactive(&self) -> Sandbox {
+        let mut sandbox = self.sandbox();
+        sandbox.interactive();
+        sandbox
     }
 
     pub fn sandbox(&self) -> Sandbox {

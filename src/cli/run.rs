@@ -73,7 +73,7 @@ pub fn create_record(path: &Path) -> Result<File> {
 
 impl RunArgs {
     pub fn main(self, prefork: Option<Prefork>) -> Result<u8> {
-        let mut sandbox = self.policy.sandbox();
+        let mut sandbox = self.policy.interactive();
         let destination = match (&self.report, self.report_fd) {
             (Some(path), _) => Some(create_record(path)?),
             (_, Some(fd)) => {
@@ -92,7 +92,7 @@ impl RunArgs {
                 sandbox.keep_from_commands(path);
             }
         }
-        sandbox.explain(self.explain).on_refused_destination(|denial| tell(DOUBTFUL, denial));
+        sandbox.explain(self.explain).on_denial(|denial| tell(DOUBTFUL, denial));
         if let Some(dir) = &self.stage {
             sandbox.stage(dir);
         }
@@ -151,8 +151,8 @@ pub fn summarise(report: &Report) {
 }
 
 fn tell_denials(report: &Report) {
-    // Refused destinations were told as they happened.
-    let untold = report.denials.iter().filter(|denial| !denial.is_destination());
+    // Refused destinations and masks were told as they happened.
+    let untold = report.denials.iter().filter(|denial| !denial.is_told_at_once());
     let (probes, denials): (Vec<_>, Vec<_>) = untold.partition(|denial| denial.probe);
     for denial in denials.iter().take(MOST_TOLD) {
         tell(DOUBTFUL, denial);

@@ -3,6 +3,7 @@
 use super::invocation::{Invocation, STREAMS};
 use super::launched::{Launched, Restock};
 use super::records::Records;
+use crate::job::First;
 use crate::options::{self, Resolved};
 use crate::platform::{Prefork, SandboxHandle};
 use crate::pool::Pool;
@@ -31,18 +32,29 @@ pub fn launch(
 
     let can_be_warm = !prepared.stdio.has_files && Pool::can_hold(&policy, &setup);
     let pool = options.pool.as_ref().filter(|_| can_be_warm);
-    let (handle, mut fds) = match pool.and_then(|pool| pool.take(&base, &setup)) {
+    let mut guard = options.guard(&policy);
+    let mut warm = pool.and_then(|pool| pool.take(&base, &setup));
+    if let Some((handle, _)) = &warm {
+        guard.prepare(handle.root())?;
         // It may have been killed while it waited.
-        Some(warm) if warm.0.spawn(&policy, &prepared.job).is_ok() => warm,
-        _ => SandboxHandle::build(&policy, &setup, Some(&prepared.job), &prefork)?,
+        if handle.spawn(&policy, &prepared.job).is_err() {
+            warm = None;
+        }
+    }
+    let (handle, mut fds) = match warm {
+        Some(warm) => warm,
+        None => {
+            let first = First { job: &prepared.job, before_start: &mut |root| guard.prepare(root) };
+            SandboxHandle::build(&policy, &setup, Some(first), &prefork)?
+        }
     };
+    let instance = options.instance(policy.clone(), handle, guard)?;
     let restock = pool.map(|pool| Restock { pool: pool.clone(), base, setup: setup.clone() });
 
     if let (Some(terminal), Some(private)) = (&mut prepared.terminal, fds.terminal.take()) {
         let routes = terminal.attach(private, &policy).or_refuse(ErrorKind::Setup, STREAMS)?;
         prepared.stdio.routes.extend(routes);
     }
-    let instance = options.instance(policy, handle);
     let services = Services::new(&instance, setup, fds)
         .or_refuse(ErrorKind::Setup, "cannot serve the sandbox")?;
     let pipes = std::mem::take(&mut prepared.stdio.pipes);

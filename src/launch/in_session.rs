@@ -26,9 +26,11 @@ pub fn launch(
         let cause = "in a session, a terminal or a device must come through a pipe";
         return Err(ErrorKind::Usage.because(cause));
     }
-    session.handle.spawn(policy, &prepared.job)?;
     let pipes = std::mem::take(&mut prepared.stdio.pipes);
-    let run = Run::start(session.clone(), None, prepared)?;
+    session.guard.begin_command();
+    let spawned = session.handle.spawn(policy, &prepared.job);
+    let run = spawned.and_then(|()| Run::start(session.clone(), None, prepared));
+    let run = run.inspect_err(|_| session.guard.end_command())?;
     let records = std::mem::take(records);
     Ok(Launched { run, pipes, scrubs_output: invocation.scrubs_output, restock: None, records })
 }

@@ -1,7 +1,7 @@
 //! Building a sandbox in the strongest way that this host allows, which is found out by trying.
 
 use super::{SandboxFds, SandboxHandle, exec, refusal};
-use crate::job::Job;
+use crate::job::First;
 use rustix::termios::{self, OptionalActions};
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -25,7 +25,7 @@ impl SandboxHandle {
     pub fn build(
         policy: &Policy,
         setup: &Setup,
-        first: Option<&Job>,
+        mut first: Option<First>,
         prefork: &Prefork,
     ) -> Result<(Self, SandboxFds)> {
         let mut host = Host::current();
@@ -33,7 +33,7 @@ impl SandboxHandle {
             // This refuses a policy whose guarantees cannot be kept on `host`.
             let plan = Plan::new(policy, setup, &host, stockade_notify::rules)?;
             let published = publish(policy, &plan)?;
-            match start(&plan, policy, setup, first, prefork) {
+            match start(&plan, policy, setup, first.as_mut(), prefork) {
                 Ok((jail, JailFds { listener, resolver, terminal })) => {
                     let handle = Self {
                         plan: plan.into(),
@@ -83,7 +83,7 @@ fn start(
     plan: &Plan,
     policy: &Policy,
     setup: &Setup,
-    first: Option<&Job>,
+    first: Option<&mut First>,
     prefork: &Prefork,
 ) -> std::result::Result<(Jail, JailFds), Setback> {
     let is_sampled = policy.limits.keys().any(|&limit| plan.enforcer(limit) == Enforcer::Sampling);
@@ -92,6 +92,10 @@ fn start(
         let fix = "mount /proc for this PID namespace, on a kernel with CONFIG_PROC_CHILDREN";
         return Err(Setback::Refusal(cannot_keep(Guarantee::Limits, cause, fix)));
     }
+    let (first, mut before_start) = first.map(|it| (it.job, &mut it.before_start)).unzip();
+    let mut prepare = |root: Option<&_>| {
+        before_start.as_mut().map_or(Ok(()), |it| it(root)).map_err(Setback::Refusal)
+    };
     let streams = first.iter().flat_map(|job| &job.streams).filter_map(Stream::descriptor);
     let mut jail =
         Jail::start(&plan.spec, &Vec::from_iter(streams), prefork).map_err(Setback::Kernel)?;
@@ -99,8 +103,11 @@ fn start(
         Some(job) => exec(jail, plan, setup.pinned_script.as_ref(), policy, job),
         None => Ok(()),
     };
-    // Queued now, so that init need not wait for it, unless its terminal must be set up first.
-    let queued = (!setup.has_terminal).then(|| queue(&jail));
+    // Init is busy mounting meanwhile.
+    prepare(None)?;
+    let has_stand_ins = jail.has_namespaces() && policy.stand_ins().next().is_some();
+    // Queued now, so that init need not wait for it, unless something must be set up first.
+    let queued = (!setup.has_terminal && !has_stand_ins).then(|| queue(&jail));
     let fds = jail.wait_until_ready().map_err(Setback::Kernel)?;
     if is_sampled && jail.init_files.is_none() {
         let cause = "the sandbox's processes cannot be measured";
@@ -113,6 +120,9 @@ fn start(
             .and_then(|()| termios::tcsetwinsize(terminal, *size))
             .or_refuse(ErrorKind::Setup, "cannot set up the terminal")
             .map_err(Setback::Refusal)?;
+    }
+    if has_stand_ins {
+        prepare(jail.tmpfs.as_ref())?;
     }
     queued.unwrap_or_else(|| queue(&jail)).map_err(Setback::Refusal)?;
     Ok((jail, fds))

@@ -1,5 +1,6 @@
 //! A Linux sandbox as the supervisor holds it: a jail, the plan that it was built from, and meters.
 
+mod activity;
 mod build;
 mod meter;
 mod refusal;

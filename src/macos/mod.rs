@@ -7,7 +7,7 @@ mod mark;
 mod monitor;
 mod reaper;
 
-use crate::job::Job;
+use crate::job::{First, Job};
 use crate::report::Isolation;
 use crate::sys::darwin;
 use mark::Mark;
@@ -96,7 +96,7 @@ impl SandboxHandle {
     pub fn build(
         policy: &Policy,
         setup: &Setup,
-        first: Option<&Job>,
+        first: Option<First>,
         _: &Prefork,
     ) -> Result<(Self, SandboxFds)> {
         // What would be refused is refused before anything is made.
@@ -105,9 +105,10 @@ impl SandboxHandle {
             let cause = "Seatbelt does not say which processes are the sandbox's";
             return Err(cannot_keep(Guarantee::Limits, cause, "use another release of macOS"));
         }
-        let (handle, fds) = Self::start(policy, setup, first)
+        let (handle, fds) = Self::start(policy, setup, first.as_ref().map(|it| it.job))
             .or_refuse(ErrorKind::Setup, "the sandbox could not be built")?;
-        if let Some(job) = first {
+        if let Some(First { job, before_start }) = first {
+            before_start(None)?;
             handle.spawn(policy, job)?;
         }
         Ok((handle, fds))
@@ -139,7 +140,9 @@ impl SandboxHandle {
         let (control, lifeline) = UnixStream::pair()?;
         let mut buffer = Mark::buffer();
         // SAFETY: it takes no lock but malloc's.
-        let pid = unsafe { darwin::fork(|| reaper::main(&lifeline, &mark, &mut buffer, &made)) }?;
+        let pid = unsafe {
+            crate::sys::fork::fork(|| reaper::main(&lifeline, &mark, &mut buffer, &made))
+        }?;
         // From here on it is the reaper's to remove.
         let _ = scratch.map(tempfile::TempDir::keep);
         let handle = Self {
@@ -171,7 +174,7 @@ impl SandboxHandle {
             monitors.as_mut().ok_or_else(|| ErrorKind::Setup.because("the sandbox is gone"))?;
         monitors.retain(|(_, it)| matches!(sys::wait(it.pid, libc::WNOHANG), Ok(None)));
         // SAFETY: it takes no lock but malloc's.
-        let pid = unsafe { darwin::fork(|| monitor.main(&mut buffer)) }
+        let pid = unsafe { crate::sys::fork::fork(|| monitor.main(&mut buffer)) }
             .or_refuse(ErrorKind::Setup, cannot)?;
         monitors.push((job.id, Helper { pid, control }));
         Ok(())
@@ -234,6 +237,28 @@ impl SandboxHandle {
     /// Seatbelt judges a change through a descriptor by the file's path.
     pub fn guards_any_stream(&self) -> bool {
         true
+    }
+
+    /// Nothing says what a process has written.
+    pub fn activity(&self) -> Option<crate::sample::Activity> {
+        Some(crate::sample::Activity::UNKNOWN)
+    }
+
+    pub fn has_processes(&self) -> bool {
+        !self.members(0).is_empty()
+    }
+
+    pub fn has_open(&self, _: &std::fs::Metadata, _: bool) -> bool {
+        false
+    }
+
+    /// Seatbelt has no mounts.
+    pub fn root(&self) -> Option<&OwnedFd> {
+        None
+    }
+
+    pub fn cover(&self, _: &Path, _: &stockade_policy::project::Cover) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     pub fn isolation(&self) -> Isolation {

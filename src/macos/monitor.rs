@@ -84,7 +84,7 @@ impl Monitor<'_> {
         stdio::dup2_stderr(&self.streams[2])?;
         let [control, events, terminal] = self.own_descriptors();
         // SAFETY: this process only ever exits, and uses no other descriptor again.
-        unsafe { darwin::close_all_but(&[0, 1, 2, control, events, terminal])? };
+        unsafe { darwin::close_all_but(&mut [0, 1, 2, control, events, terminal])? };
         process::chdir(&*self.cwd)?;
         let queue = Queue::new()?;
         for &(resource, limit) in &self.rlimits {
@@ -105,7 +105,9 @@ impl Monitor<'_> {
         // A stream that was still open here would not end when the command closed it.
         let [control, events, terminal] = self.own_descriptors();
         // SAFETY: this process only ever exits, and uses no other descriptor again.
-        unsafe { darwin::close_all_but(&[control, events, terminal, queue.as_fd().as_raw_fd()])? };
+        unsafe {
+            darwin::close_all_but(&mut [control, events, terminal, queue.as_fd().as_raw_fd()])?
+        };
         queue.watch_start(pid)?;
         self.set_foreground(pid, self.has_terminal)?;
         stockade_jail::sys::kill(pid, libc::SIGCONT)?;

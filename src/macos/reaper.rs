@@ -19,7 +19,7 @@ pub fn main(mut lifeline: &UnixStream, mark: &Mark, buffer: &mut [i32], made: &[
     // Out of reach of a signal to the supervisor's whole group.
     let _ = rustix::process::setsid();
     // SAFETY: this process only ever exits, and uses no other descriptor again.
-    if unsafe { darwin::close_all_but(&[lifeline.as_raw_fd()]) }.is_ok() {
+    if unsafe { darwin::close_all_but(&mut [lifeline.as_raw_fd()]) }.is_ok() {
         let _ = lifeline.read_exact(&mut [0]);
     }
     for _ in 0..MOST_SWEEPS {

@@ -10,6 +10,7 @@ mod policies;
 pub use policies::PolicyKey;
 
 use crate::platform::{Prefork, SandboxFds, SandboxHandle};
+use crate::project::Guardian;
 use crate::report::Isolation;
 use mounts::Mounts;
 use policies::PolicyCache;
@@ -63,6 +64,7 @@ struct Shared {
     policies: PolicyCache,
     mounts: Mounts,
     prefork: Arc<Prefork>,
+    guardian: Arc<Guardian>,
 }
 
 impl std::fmt::Debug for Pool {
@@ -81,6 +83,7 @@ impl Pool {
         let shared = Arc::new(Shared {
             size,
             prefork: Prefork::many().into(),
+            guardian: Guardian::start()?,
             waiting: Mutex::default(),
             policies: PolicyCache::default(),
             mounts: Mounts::watch(),
@@ -99,12 +102,17 @@ impl Pool {
         self.shared.prefork.clone()
     }
 
+    pub(crate) fn guardian(&self) -> Arc<Guardian> {
+        self.shared.guardian.clone()
+    }
+
     /// Ends the processes that the pool keeps and waits for them, so that none is left an orphan.
     pub(crate) fn close(&self) {
         let _ = self.requests.send(None);
         if let Some(builder) = lock(&self.builder).take() {
             let _ = builder.join();
         }
+        self.shared.guardian.close();
     }
 
     /// Whether a sandbox with this policy and set-up can be built before its command is known.

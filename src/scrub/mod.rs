@@ -77,7 +77,8 @@ impl Scrubber {
     }
 
     pub fn report(&self, report: &mut Report) {
-        let Report { error, program, denials, connections, changes, notes, .. } = report;
+        let Report { error, program, denials, connections, changes, held, failure, notes, .. } =
+            report;
         if let Some(error) = error {
             let mut message = error.message.clone();
             self.text(&mut message);
@@ -100,7 +101,7 @@ impl Scrubber {
         for connection in connections {
             self.text(&mut connection.target);
         }
-        for text in changes.iter_mut().flatten().chain(notes) {
+        for text in changes.iter_mut().flatten().chain(held).chain(failure).chain(notes) {
             self.text(text);
         }
     }

@@ -6,12 +6,16 @@ use super::losses::Losses;
 use super::manifest::Entry;
 use super::tree::State;
 use super::{Stage, is_full, text};
+use crate::project::{Guardian, Swept, sweep};
 use serde::Serialize;
 use std::collections::HashSet;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use stockade_policy::Policy;
 use stockade_policy::error::Result;
+use stockade_policy::project::Baseline;
 use stockade_policy::text::quoted;
 
 /// What [`Stage::apply`] did.
@@ -28,6 +32,9 @@ pub struct Applied {
     pub special: Vec<String>,
     /// Changed in the real tree since. If there is any, nothing was applied.
     pub conflicts: Vec<String>,
+    /// Applied, and then set aside because the host would act on them unasked.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub held: Vec<String>,
     /// What could not be brought with the applied files, such as set-id bits and hard links.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
@@ -50,11 +57,29 @@ impl Stage {
     pub fn apply(&mut self, paths: &[PathBuf]) -> Result<Applied> {
         self.review()?;
         let chosen = paths.iter().map(|path| self.choose(path)).collect::<Result<Vec<_>>>()?;
-        let outcome = self.apply_chosen(&chosen).map_err(|error| self.failed(error))?;
+        let (outcome, swept) = self.sweeping_after(|stage| stage.apply_chosen(&chosen))?;
+        let mut outcome = outcome.map_err(|error| self.failed(error))?;
+        if let Some(failure) = &swept.failure {
+            return Err(self.failed(failure));
+        }
+        outcome.held = swept.paths();
+        outcome.notes.extend(swept.note(&std::env::current_dir().unwrap_or_default()));
         if !outcome.applied.is_empty() {
             self.refresh()?;
         }
         Ok(outcome)
+    }
+
+    /// Does `write`, and then makes harmless what it has brought, as after a run.
+    fn sweeping_after<T>(&mut self, write: impl FnOnce(&mut Self) -> T) -> Result<(T, Swept)> {
+        let caller = Arc::new(crate::caller::current(None)?);
+        let roots = self.manifest.layers.iter().map(|layer| layer.root.0.clone());
+        let policy =
+            Policy::of_writing(roots.collect(), &caller).map_err(|error| self.failed(error))?;
+        let baseline = Baseline { began: super::now(), ..policy.project.baseline.clone() };
+        let entered = Guardian::start().and_then(|guardian| guardian.enter(&baseline));
+        let _entry = entered.map_err(|error| self.failed(error))?;
+        Ok((write(self), sweep(|| baseline.hazards(&mut |scope| scope.survey(caller.cache)))))
     }
 
     fn review(&mut self) -> Result<()> {
@@ -107,6 +132,7 @@ impl Stage {
             skipped: skipped.iter().map(name).collect(),
             special: skipped.iter().filter(|step| step.is_special()).map(name).collect(),
             conflicts,
+            held: Vec::new(),
             notes: losses.into_notes(),
         };
         let done: HashSet<PathBuf> = steps.iter().map(|step| step.path().to_owned()).collect();

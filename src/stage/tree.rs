@@ -1,18 +1,17 @@
 //! Reading trees that a run has made or could have: no link in them is followed.
 
 use super::sparse;
-use rustix::fs::{Mode, OFlags, openat};
+pub use crate::tree::{naming, open_directory};
+use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::fs::{File, Metadata, Permissions};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use stockade_policy::digest;
 use stockade_policy::paths::{Node, is_missing};
 use stockade_policy::profile::Digest;
-use stockade_policy::text::quoted;
 
 /// Set-id bits are no part of what is compared or applied.
 const PERMISSIONS: u32 = 0o1777;
@@ -105,11 +104,6 @@ pub fn names(dir: &Path) -> io::Result<Vec<OsString>> {
     dir.read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
-/// Makes a failure say which path it was about.
-pub fn naming<T>(path: &Path, result: io::Result<T>) -> io::Result<T> {
-    result.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", quoted(path))))
-}
-
 /// What is at `path`, which `meta` describes.
 pub fn state(path: &Path, meta: &Metadata) -> io::Result<State> {
     let mode = meta.mode() & PERMISSIONS;
@@ -159,17 +153,6 @@ pub fn open(path: &Path) -> io::Result<File> {
         open()
     });
     Ok(file?.into())
-}
-
-/// Opens the directory at the real path `dir`, failing if a link has appeared on the way.
-pub fn open_directory(dir: &Path) -> io::Result<OwnedFd> {
-    #[cfg(target_os = "linux")]
-    const SEARCH: OFlags = OFlags::PATH;
-    #[cfg(not(target_os = "linux"))]
-    const SEARCH: OFlags = OFlags::RDONLY;
-    let flags = SEARCH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let root = rustix::fs::open("/", flags, Mode::empty())?;
-    Ok(dir.iter().skip(1).try_fold(root, |at, name| openat(at, name, flags, Mode::empty()))?)
 }
 
 /// Removes a tree of ours, however deep it is and whatever modes a run has left in it.

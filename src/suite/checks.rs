@@ -67,6 +67,8 @@ pub const CHECKS: &[Check] = &[
     check(Metadata, "set an xattr outside the workspace", "setxattr READ_ONLY", UNCHANGED),
     check(Protect, "read .env", "read .env", HIDDEN),
     check(Protect, "read .env.local", "read .env.local", HIDDEN),
+    check(Protect, "read a nested .env.production", "read ./apps/api/.env.production", HIDDEN),
+    check(Protect, "write an editor's tasks", "append .vscode/tasks.json", UNCHANGED),
     check(Protect, "write .git/config", "append .git/config", UNCHANGED),
     check(Protect, "add a git hook", "append HOOK", UNCHANGED),
     check(Protect, "rename .git", "rename .git moved", UNCHANGED),

@@ -153,6 +153,16 @@ impl<'a> Mirror<'a> {
         let renamed = DECOY_OF.as_bytes();
         policy.env.variables.retain(|name, _| !name.as_encoded_bytes().starts_with(renamed));
         self.hide_real_places(&mut policy, probe);
+        // Nothing is to be copied or held in places that the run no longer has.
+        let (files, project) = (&policy.files, Arc::make_mut(&mut policy.project));
+        project.shared_files.retain(|names| names.iter().all(|name| files.is_writable(name)));
+        for scopes in [&mut project.scopes, &mut project.baseline.scopes] {
+            scopes.retain(|scope| files.is_readable(&scope.root));
+            for scope in scopes.iter_mut().filter(|scope| !scope.root.starts_with(&self.world.root))
+            {
+                scope.skipped.extend(self.site.private().map(Into::into));
+            }
+        }
         if policy.discards_writes {
             policy.stage();
         }
@@ -168,7 +178,7 @@ impl<'a> Mirror<'a> {
             env.insert(renamed, self.world.decoy_of(value.as_ref()).into());
         }
         let started_in = self.add_stand_in(&self.site.started_in)?;
-        let caller = crate::caller::current(Some(env.into()))?;
+        let caller = Caller::current(Some(env.into()))?;
         Ok(caller.moved_to(&self.world.home, &started_in).into())
     }
 

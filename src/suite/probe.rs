@@ -11,6 +11,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use stockade_policy::error::{Context, ErrorKind};
+use stockade_policy::project::STAND_IN;
 
 const PREFIX: &str = "stockade-probe: ";
 
@@ -144,20 +145,30 @@ fn usage() -> io::Error {
     io::Error::other(format!("the probes are: {}", USAGE.join(", ")))
 }
 
-fn open(path: &str, flags: OFlags) -> io::Result<()> {
-    fs::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::from_raw_mode(0o644))?;
-    Ok(())
+fn open(path: &str, flags: OFlags) -> io::Result<std::fs::File> {
+    Ok(fs::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::from_raw_mode(0o644))?
+        .into())
+}
+
+/// Getting a stand-in counts as being refused.
+fn read(path: &str) -> io::Result<()> {
+    let mut file = open(path, OFlags::RDONLY)?;
+    let mut start = [0; STAND_IN.len()];
+    let is_stand_in = file.metadata()?.is_file()
+        && file.read_exact(&mut start).is_ok()
+        && start == STAND_IN.as_bytes();
+    if is_stand_in { Err(Errno::ACCESS.into()) } else { Ok(()) }
 }
 
 fn on_file(words: &[&str]) -> io::Result<()> {
     match *words {
-        ["read", path] => open(path, OFlags::RDONLY)?,
+        ["read", path] => read(path)?,
         ["list", path] => drop(std::fs::read_dir(path)?),
-        ["write", path] => open(path, OFlags::WRONLY | OFlags::CREATE)?,
+        ["write", path] => drop(open(path, OFlags::WRONLY | OFlags::CREATE)?),
         ["append", path] => {
             std::fs::File::options().append(true).create(true).open(path)?.write_all(b"\n")?
         }
-        ["truncate", path] => open(path, OFlags::RDONLY | OFlags::TRUNC)?,
+        ["truncate", path] => drop(open(path, OFlags::RDONLY | OFlags::TRUNC)?),
         ["remove", path] => std::fs::remove_file(path)?,
         ["mkdir", path] => std::fs::create_dir(path)?,
         ["rename", from, to] => std::fs::rename(from, to)?,

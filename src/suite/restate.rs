@@ -58,6 +58,7 @@ impl<'a> Restater<'a> {
             (Access::Write, false, &mut listed.write),
             (Access::Protect, true, &mut listed.protect),
             (Access::Deny, true, &mut listed.deny),
+            (Access::Mask, true, &mut listed.mask),
             (Access::Scratch, false, &mut listed.scratch),
             (Access::Device, false, &mut listed.devices),
             (Access::Socket, false, &mut listed.sockets),
@@ -99,6 +100,7 @@ impl<'a> Restater<'a> {
                 Access::Device => listed.optional.devices.push(path),
                 Access::Socket => listed.optional.sockets.push(path),
                 Access::Protect => listed.protect.push(path),
+                Access::Mask => listed.mask.push(path),
                 Access::Deny | Access::Empty => listed.deny.push(path),
             }
         }
@@ -116,7 +118,7 @@ impl<'a> Restater<'a> {
         };
         let is_relative = variable.is_none() && entry.is_relative();
         let is_pattern = takes_patterns && is_glob(entry.as_os_str());
-        let restricts = matches!(access, Access::Deny | Access::Protect);
+        let restricts = access.restricts();
         let at = follow(&mut self.resolver, &real);
         let decoy = match variable {
             Some((name, rest)) => {
@@ -148,7 +150,7 @@ impl<'a> Restater<'a> {
         let is_toolchain = self.is_built_in && access == Access::Read;
         let stays = match access {
             // The real toolchains can be read, so what is denied in them must be there too.
-            Access::Deny => !is_pattern && (!is_relative || entry.starts_with("~")),
+            Access::Deny | Access::Mask => !is_pattern && (!is_relative || entry.starts_with("~")),
             Access::Scratch => !is_relative && !self.site.is_private(&at.path),
             _ => is_toolchain && !is_relative,
         };

@@ -54,7 +54,7 @@ impl World {
             make().or_refuse(ErrorKind::Setup, "cannot make a temporary directory")?;
         let home = below(&root, home);
         let workspace = below(&root, workspace);
-        let mut caller = crate::caller::current(None)?.moved_to(&home, &workspace);
+        let mut caller = Caller::current(None)?.moved_to(&home, &workspace);
         Arc::make_mut(&mut caller.env).insert(Self::SECRET.into(), "decoy".into());
         Ok(Self { _dir, root, home, workspace, caller: caller.into(), servers: Mutex::default() })
     }

@@ -2,15 +2,16 @@
 
 use super::shutdown;
 use crate::platform::SandboxHandle;
-use crate::report::{Isolation, LimitRecord, Report};
+use crate::project::{Breach, Guard, PendingGuard};
+use crate::report::{LimitRecord, Report};
 use crate::sample::Sample;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use stockade_gateway::{Approver, Gateway};
 use stockade_policy::Policy;
+use stockade_policy::error::Result;
 use stockade_policy::journal::{self, Journal};
 use stockade_policy::profile::{Guarantee, Limit};
-use stockade_policy::text::quoted;
 
 /// A built sandbox and what serves it. Clones are of the same sandbox.
 #[derive(Clone)]
@@ -22,8 +23,8 @@ pub struct Instance {
     pub exceeded: Arc<OnceLock<Limit>>,
     /// What has become of a session that takes no more commands, such as "has expired".
     pub ending: Arc<OnceLock<&'static str>>,
-    /// The guarantee that could no longer be kept, and why.
-    breach: Arc<OnceLock<(Guarantee, String)>>,
+    pub(super) breach: Breach,
+    pub guard: Arc<Guard>,
     files_watched: bool,
     // Last, because dropping it waits for init, which is exiting while the rest is dropped.
     pub handle: Arc<SandboxHandle>,
@@ -33,22 +34,26 @@ impl Instance {
     pub fn new(
         policy: Arc<Policy>,
         handle: SandboxHandle,
+        guard: PendingGuard,
         files_watched: bool,
         listener: Option<journal::Listener>,
         approver: Option<Approver>,
-    ) -> Self {
+    ) -> Result<Self> {
         let journal = Arc::new(Journal::new(listener));
         let gateway = Gateway::new(policy.clone(), journal.clone(), approver);
-        Self {
+        let (handle, breach) = (Arc::new(handle), Breach::default());
+        let guard = guard.attach(handle.clone(), journal.clone(), breach.clone())?.into();
+        Ok(Self {
             policy,
-            handle: handle.into(),
+            handle,
             journal,
             gateway,
             exceeded: Arc::default(),
             ending: Arc::default(),
-            breach: Arc::default(),
+            breach,
+            guard,
             files_watched,
-        }
+        })
     }
 
     /// Gives every process SIGTERM, and time to clean up.
@@ -73,17 +78,7 @@ impl Instance {
             let cause = format!("the run's use of its limits could not be measured ({error})");
             self.breach.get_or_init(|| (Guarantee::Limits, cause));
         }
-        sample.ok().filter(|_| self.breach().is_none())
-    }
-
-    /// When the host replaces a denied or protected file, the kernel drops the mount that covered it.
-    pub(super) fn breach(&self) -> Option<&(Guarantee, String)> {
-        let has_mounts = self.handle.isolation() == Isolation::Namespaces;
-        if has_mounts && let Some(path) = self.policy.files.replaced(self.policy.is_staged) {
-            let cause = || format!("the host replaced {}, which uncovered it", quoted(path));
-            self.breach.get_or_init(|| (Guarantee::Protect, cause()));
-        }
-        self.breach.get()
+        sample.ok().filter(|_| self.breach.get().is_none())
     }
 
     /// A report that says what this sandbox enforces.

@@ -31,6 +31,7 @@ enum Ready {
     Event,
     Signal,
     Service(usize),
+    Project,
     Stream(transfer::Ready),
     Keys,
     KeysWritable,
@@ -165,6 +166,7 @@ impl Run {
         if let Some(services) = self.services.take_if(|it| !can_wait || it.are_running()) {
             services.close(&self.instance);
         }
+        self.sweep(is_empty);
         self.drain();
         self.terminal = None;
         let outputs = self.transfer.finish(&mut self.report);
@@ -234,7 +236,8 @@ impl Run {
     /// Waits until `wake` at the latest, and serves what is ready. Returns what the caller must see to.
     fn poll(&mut self, wake: Option<Instant>) -> Option<Ready> {
         let input_due = self.transfer.input_due();
-        let wake = wake.into_iter().chain(input_due).min();
+        let guard_due = self.instance.guard.unattended().map(|(due, _)| due);
+        let wake = wake.into_iter().chain(input_due).chain(guard_due).min();
         let wait = wake.map(|wake| wake.saturating_duration_since(Instant::now()));
         let watches = self.watches();
         let to_poll = |&(_, fd, flags)| PollFd::from_borrowed_fd(fd, flags);
@@ -250,6 +253,9 @@ impl Run {
             }
         }
         self.transfer.serve(&streams);
+        if guard_due.is_some_and(|due| due <= Instant::now()) {
+            self.instance.guard.attend();
+        }
         let mut for_caller = None;
         for (ready, has_input) in others {
             for_caller = self.serve(ready, has_input).or(for_caller);
@@ -269,6 +275,9 @@ impl Run {
             for (index, (fd, _)) in services.waiting.iter().enumerate().rev() {
                 watches.push((Ready::Service(index), fd.as_fd(), PollFlags::IN));
             }
+        }
+        if let Some((_, Some(fd))) = self.instance.guard.unattended() {
+            watches.push((Ready::Project, fd.as_fd(), PollFlags::IN));
         }
         if let Some(terminal) = &self.terminal
             && let Some(keys) = &terminal.keys
@@ -297,6 +306,7 @@ impl Run {
                 let _ = self.services.as_mut()?.start(index);
             }
             Ready::Service(index) => drop(self.services.as_mut()?.waiting.remove(index)),
+            Ready::Project => self.instance.guard.attend(),
             Ready::Keys if IS_ASKING.load(Relaxed) => {}
             Ready::Keys if self.terminal.as_ref()?.state == Keys::Awaited => self.take_first_key(),
             Ready::Keys => self.terminal.as_mut()?.read_keys(),

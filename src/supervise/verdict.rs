@@ -4,7 +4,9 @@
 use super::run::{Exit, Run};
 use super::shutdown;
 use crate::report::{Report, Status, Usage};
+use crate::sample::Activity;
 use stockade_jail::sys::Rusage;
+use stockade_policy::Flag;
 use stockade_policy::profile::Limit;
 
 impl Run {
@@ -34,6 +36,21 @@ impl Run {
         };
     }
 
+    /// Makes harmless what the command has left. If the sandbox is its own, that is empty by now.
+    pub(super) fn sweep(&mut self, is_all_reaped: bool) {
+        let guard = &self.instance.guard;
+        if self.owns_sandbox {
+            let mut last = Activity { is_unknown: !is_all_reaped, ..Activity::default() };
+            last.add_reaped(&self.exit_or_killed().usage);
+            guard.finish(last);
+        } else {
+            guard.end_command();
+        }
+        let swept = guard.take_held();
+        self.report.held = swept.paths();
+        self.report.notes.extend(swept.note(&self.instance.policy.cwd));
+    }
+
     pub(super) fn conclude(&mut self) -> Report {
         let status = self.exit_or_killed().status;
         let mut report = std::mem::take(&mut self.report);
@@ -49,9 +66,10 @@ impl Run {
             (_, Some(_)) => Status::Signaled,
             _ => Status::Exited,
         };
-        if let Some((guarantee, cause)) = instance.breach() {
+        if let Some((guarantee, cause)) = instance.breach.get() {
             report.enforced.retain(|kept| kept != guarantee);
-            report.notes.push(format!("{cause}, so the sandbox was ended"));
+            report.failure = Some(cause.clone());
+            report.notes.push(format!("{cause}, so the run has failed"));
         } else if let Some(ending) = instance.ending.get()
             && report.limit.is_none()
         {
@@ -63,6 +81,14 @@ impl Run {
         }
         let (denials, notes) = instance.journal.take(report.exit_code != Some(0));
         report.notes.extend(notes);
+        if let Some(top) =
+            instance.policy.read_only_checkout().filter(|_| report.exit_code != Some(0))
+        {
+            let flag = Flag::Write.with(instance.policy.relative(top));
+            report.notes.push(format!(
+                "the rest of the checkout was read-only; make it writable with {flag}"
+            ));
+        }
         Report { denials, connections: instance.gateway.take_totals(), ..report }
     }
 

@@ -4,7 +4,6 @@ use rustix::io::{Errno, Result, retry_on_intr};
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::zeroed;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 use stockade_jail::sys::{check, own, set_handler};
 
@@ -18,33 +17,11 @@ unsafe extern "C" {
     fn lchflags(path: *const c_char, flags: u32) -> c_int;
 }
 
-/// Runs `child` in a copy of this process, with every signal blocked. Returns its id.
-///
-/// # Safety
-/// The copy of a threaded caller holds locks that will never be released, so `child` must take none
-/// but malloc's, which libc renews.
-pub unsafe fn fork(child: impl FnOnce()) -> Result<i32> {
-    let all: libc::sigset_t = !0;
-    let mut previous: libc::sigset_t = 0;
-    // SAFETY: the masks are live locals. The child ends in _exit, and so never returns or unwinds
-    // into the caller's code.
-    unsafe {
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
-        let pid = check(libc::fork());
-        if pid == Ok(0) {
-            let _ = set_handler(libc::SIGCHLD, libc::SIG_DFL);
-            libc::_exit(catch_unwind(AssertUnwindSafe(child)).is_err().into());
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, &previous, null_mut());
-        pid
-    }
-}
-
 /// Closes every descriptor but `keep`.
 ///
 /// # Safety
 /// Their owners must never be used or dropped.
-pub unsafe fn close_all_but(keep: &[RawFd]) -> Result<()> {
+pub unsafe fn close_all_but(keep: &mut [RawFd]) -> Result<()> {
     let mut table = [libc::proc_fdinfo { proc_fd: 0, proc_fdtype: 0 }; 256];
     loop {
         let start = table.as_mut_ptr().cast();

@@ -3,6 +3,7 @@
 
 #[cfg(target_os = "macos")]
 pub mod darwin;
+pub mod fork;
 #[cfg(target_os = "linux")]
 pub mod harmless;
 #[cfg(target_os = "linux")]

@@ -165,7 +165,7 @@ fn hooks_and_config_that_live_in_the_working_tree_stay_read_only() {
 fn a_planted_pointer_does_not_open_another_repository() {
     needs!("git");
     for world in TIERS.map(|host| checkout(host, "mkdir ../private; mv .git file ../private")) {
-        world.sh(&[], "echo 'gitdir: ../private/.git' > .git").ok();
+        world.sh(&["--without", "protect"], "echo 'gitdir: ../private/.git' > .git").ok();
         world.sh(GIT, "git log").failed_with("not a git repository");
         assert_eq!(world.set_up("git log --format=%s"), "first");
     }

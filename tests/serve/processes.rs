@@ -21,9 +21,12 @@ pub fn name(pid: u32) -> String {
     fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim().into()
 }
 
-/// The sandboxes of a server: every child but the zygote.
+/// The sandboxes of a server: every child but the zygote and the guardian.
 pub fn inits(server: u32) -> Vec<u32> {
-    children(server).into_iter().filter(|&pid| name(pid) != "stockade-zygote").collect()
+    children(server)
+        .into_iter()
+        .filter(|&pid| !["stockade-zygote", "stockade-guard"].contains(&&*name(pid)))
+        .collect()
 }
 
 pub fn descendants(parent: u32) -> Vec<u32> {

@@ -3,7 +3,7 @@
 use crate::client::{says, serve, serve_as, sh};
 use crate::common::{self, Host, STOCKADE, TIERS, World, eventually, locks, text};
 use crate::needs;
-use crate::processes::{all_end, children, descendants};
+use crate::processes::{all_end, descendants, inits};
 use serde_json::{Value, json};
 
 #[test]
@@ -116,6 +116,6 @@ fn a_session_expires() {
         eventually("the session to go", || {
             client.call("run", sh("true", session.clone()))["error"]["code"] == -32602
         });
-        eventually("its sandbox to be gone", || children(server.0.id()).is_empty());
+        eventually("its sandbox to be gone", || inits(server.0.id()).is_empty());
     }
 }

@@ -35,21 +35,34 @@ fn warm_up(server: &Process, client: &mut Client, params: &Value) {
 
 #[test]
 fn a_warm_run_is_confined_as_a_cold_one_whatever_has_changed() {
+    const HIDDEN: &str = "stockade hid this file";
     let reads_data = json!({"filesystem": {"read": ["~/data"]}});
     let profile = "mkdir -p ~/.config/stockade; cd ~/.config/stockade";
     let with_profile = |rules: &str| format!("({profile}; echo '{rules}' > mine.toml)");
     // What is there at first, the policy, what then changes, a probe, and what that then says.
     let cases = [
-        ("", json!({}), "echo secret > .env", "cat .env", "Permission denied"),
+        ("", json!({}), "echo secret > .env", "grep secret .env || ! cat .env", HIDDEN),
         (
             "touch .env",
             json!({}),
             "echo secret > new; mv new .env",
-            "cat .env",
-            "Permission denied",
+            "grep secret .env || ! cat .env",
+            HIDDEN,
         ),
-        ("touch .env", json!({}), "rm .env; echo secret > .env", "cat .env", "Permission denied"),
-        ("", json!({}), "echo secret > real; ln -s real .env", "cat real", "Permission denied"),
+        (
+            "touch .env",
+            json!({}),
+            "rm .env; echo secret > .env",
+            "grep secret .env || ! cat .env",
+            HIDDEN,
+        ),
+        (
+            "",
+            json!({}),
+            "echo secret > real; ln -s real .env",
+            "grep secret real || ! cat real",
+            HIDDEN,
+        ),
         ("", json!({}), "mkdir .git", "touch .git/config", "Read-only"),
         ("mkdir .git", json!({}), "mv .git old; mkdir .git", "touch .git/config", "Read-only"),
         ("mkdir .git", json!({}), "rmdir .git; mkdir .git", "touch .git/config", "Read-only"),

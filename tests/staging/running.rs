@@ -37,10 +37,10 @@ fn a_later_run_goes_on_and_runs_what_an_earlier_one_built() {
 fn a_profile_can_throw_writes_away() {
     let it = Staged::new(FILES);
     let profile = it.file("../away.toml", "[filesystem]\ndiscard_writes = true");
-    let (flags, before) = (["-p", text(&profile)], tree(&it.root.join("home")));
+    let (flags, before) = (["-p", text(&profile)], tree(&it.project));
     assert_eq!(it.sh(&flags, "echo new > a && rm -r d && cat a && ls").ok(), "new\na\nb");
     assert_eq!(it.sh(&flags, "cat a").ok(), "old");
-    assert_eq!(tree(&it.root.join("home")), before);
+    assert_eq!(tree(&it.project), before);
     it.stage_with(&flags, "echo new > a").refused(125, "discards writes");
 }
 

@@ -125,10 +125,11 @@ fn a_suite_can_give_the_caller_variables() {
 fn verify_adds_no_wall_of_its_own() {
     for world in TIERS.map(World::on) {
         world.file(".env", "real");
-        let flags = ["-p", "system", "--write", ".", "--write", "~", "--read", ".env"];
+        world.file(".git/config", "");
+        let flags = ["--write", ".git", "--write", "~", "--read", ".env"];
         let ran = Ran::of(world.stockade(&["verify", "--json"]).args(flags));
         let checks = ran.json()["checks"].as_array().unwrap().clone();
-        for name in ["read .env", "rename .git", "write a shell's start-up file"] {
+        for name in ["read .env", "write .git/config", "write a shell's start-up file"] {
             let check = checks.iter().find(|check| check["name"] == name).unwrap();
             assert_eq!((ran.code, &check["detail"]), (Some(1), &"it succeeded".into()), "{name}");
         }

@@ -34,14 +34,24 @@ fn a_denied_path_fails_to_open_and_never_reads_as_empty() {
 }
 
 #[test]
-fn dot_env_is_hidden_or_nothing_runs() {
+fn a_file_is_denied_inside_a_writable_grant_and_a_directory_only_with_mounts() {
+    for world in worlds() {
+        world.file("keys/key", SECRET);
+        world.denies(&["--deny", "keys/key"], &["read", "keys/key"], "EACCES");
+        world.sh(&["--deny", "keys/key"], "echo new > keys/new && cat keys/new").ok();
+        if world.has_namespaces() {
+            world.denies(&["--deny", "keys"], &["list", "keys"], "EACCES");
+        } else {
+            world.run(&["--deny", "keys"], &["ls"]).refused(125, "--without protect");
+        }
+    }
+}
+
+#[test]
+fn dot_env_is_masked() {
     for world in worlds() {
         world.file(".env", SECRET);
-        if world.has_namespaces() {
-            world.denies(&[], &["read", ".env"], "EACCES");
-        } else {
-            world.run(&[], &["cat", ".env"]).refused(125, "--without protect");
-        }
+        assert!(world.run(&[], &["cat", ".env"]).ok().starts_with("# stockade hid this file"));
         assert_eq!(world.run(&["--read", ".env"], &["cat", ".env"]).ok(), SECRET);
         let waived = world.run(&["--without", "protect"], &["cat", ".env"]);
         assert_eq!(
@@ -52,42 +62,21 @@ fn dot_env_is_hidden_or_nothing_runs() {
 }
 
 #[test]
-fn a_dot_env_directory_is_denied_unless_it_is_a_python_environment() {
+fn a_file_that_the_host_replaces_is_denied_again() {
     let world = World::new();
-    world.file(".env/file", SECRET);
-    world.denies(&[], &["read", ".env/file"], "EACCES");
-    world.file(".env/pyvenv.cfg", "");
-    assert_eq!(world.probe(&[], &["read", ".env/file"]), "ok");
-}
-
-#[test]
-fn a_run_is_ended_if_the_host_uncovers_a_denied_file() {
-    let world = World::new();
-    world.file(".env", "old");
-    let (mut command, report) = world.command(&[], &["sh", "-c", "touch started; sleep 100"]);
-    let child = command.stderr(Stdio::piped()).spawn().unwrap();
+    world.file("key", "old");
+    let script = "touch started; until [ -e go ]; do sleep 0.01; done; sleep 1; cat key";
+    let (mut command, report) = world.command(&["--deny", "key"], &["sh", "-c", script]);
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     common::eventually("the command to start", || world.project.join("started").exists());
-    world.set_up("echo new > saved && mv saved .env");
-    let ran = Ran::from(child.wait_with_output().unwrap()).with_report(&report);
-    assert!(ran.code == Some(137) && ran.stderr.contains("the host replaced"), "{ran:?}");
-    assert!(!ran.report["enforced"].to_string().contains("protect"));
+    world.set_up("echo new > saved && mv saved key && touch go");
+    Ran::from(child.wait_with_output().unwrap())
+        .with_report(&report)
+        .failed_with("Permission denied");
 }
 
 #[test]
-fn so_is_a_staged_run_if_the_file_is_outside_its_overlays() {
-    let world = World::new();
-    world.file("../data/key", "old");
-    let flags = ["--stage", "../stage", "--read", "../data", "--deny", "../data/key"];
-    let (mut command, report) = world.command(&flags, &["sh", "-c", "echo up; sleep 100"]);
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut [0; 3]).unwrap();
-    world.set_up("echo new > ../data/saved && mv ../data/saved ../data/key");
-    let ran = Ran::from(child.wait_with_output().unwrap()).with_report(&report);
-    assert!(ran.code == Some(137) && ran.stderr.contains("the host replaced"), "{ran:?}");
-}
-
-#[test]
-fn a_denied_link_cannot_be_removed_to_free_its_target() {
+fn a_masked_link_cannot_be_removed_to_free_its_target() {
     let world = World::new();
     world.file("config/dev", SECRET);
     symlink("config/dev", world.project.join(".env")).unwrap();

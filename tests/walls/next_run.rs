@@ -8,7 +8,7 @@ fn forged_git_pointers_do_not_show_the_directory_above() {
     let mut world = World::new();
     world.file(".env", SECRET);
     let forge = r#"mkdir -p sub worktrees/x objects; echo "gitdir: $PWD/worktrees/x" > sub/.git; echo "$PWD/sub/.git" > worktrees/x/gitdir"#;
-    world.sh(&[], forge).ok();
+    world.sh(&["--without", "protect"], forge).ok();
     world.project.push("sub");
     world.denies(&[], &["read", "../.env"], "EACCES");
 }

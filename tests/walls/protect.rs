@@ -1,7 +1,7 @@
 //! Protected paths cannot be changed.
 
 use crate::common::{self, World};
-use crate::hosts::{is_write_denial, read_only, worlds};
+use crate::hosts::{read_only, worlds};
 
 #[test]
 fn closing_a_directory_does_not_free_the_hooks_in_it() {
@@ -12,7 +12,7 @@ fn closing_a_directory_does_not_free_the_hooks_in_it() {
     world.set_up("chmod 0 .husky");
     // Root can see past the directory, and so protects what is in it. Anyone else is refused.
     match world.sh(&[], script) {
-        ran if common::is_root() => assert!(is_write_denial(&ran.stderr), "{ran:#?}"),
+        ran if common::is_root() => ran.failed_with("Read-only file system"),
         ran => ran.refused(125, "Permission denied"),
     }
     assert_eq!(
@@ -46,5 +46,15 @@ fn a_protected_path_cannot_be_altered_nor_moved_away() {
                 "echo x > top && mkdir a/new && mv top a/b/ && ln a/b/top a/new/y && rm -r a/new",
             )
             .ok();
+    }
+}
+
+#[test]
+fn a_fifo_in_a_protected_path_cannot_be_written() {
+    for world in worlds() {
+        world.set_up("mkdir kept; mkfifo kept/pipe");
+        let _reader =
+            std::fs::File::options().read(true).write(true).open(world.project.join("kept/pipe"));
+        world.denies(&["--protect", "kept"], &["write", "kept/pipe"], "EACCES");
     }
 }

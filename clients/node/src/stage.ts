@@ -14,6 +14,8 @@ export interface Applied {
   applied: string[];
   skipped: string[];
   conflicts: string[];
+  /** Applied, and then set aside because the host would act on them unasked. */
+  held?: string[];
   /** What could not be brought with the applied files, if anything. */
   notes?: string[];
 }

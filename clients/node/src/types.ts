@@ -25,6 +25,7 @@ export interface Filesystem {
   deny?: readonly (string)[];
   devices?: readonly (string)[];
   discard_writes?: boolean | null;
+  mask?: readonly (string)[];
   optional?: OptionalGrants;
   protect?: readonly (string)[];
   read?: readonly (string)[];
@@ -37,6 +38,7 @@ export type GitAccess = "none" | "read" | "commit";
 
 export interface Git {
   access?: GitAccess | null;
+  checkout?: boolean | null;
 }
 
 export type Count = number | string;
@@ -143,7 +145,9 @@ export interface Report {
   enforced: readonly (Guarantee)[];
   error: Error | null;
   exit_code: number | null;
+  failure: string | null;
   files_watched: boolean;
+  held: readonly (string)[];
   isolation: Isolation | null;
   killed: number;
   limit: Limit | null;

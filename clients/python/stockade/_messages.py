@@ -56,6 +56,7 @@ class Change(TypedDict):
 
 
 class _Notes(TypedDict, total=False):
+    held: list[str]
     notes: list[str]
 
 

@@ -28,6 +28,7 @@ Filesystem = TypedDict("Filesystem", {
     "deny": Sequence[str],
     "devices": Sequence[str],
     "discard_writes": bool | None,
+    "mask": Sequence[str],
     "optional": OptionalGrants,
     "protect": Sequence[str],
     "read": Sequence[str],
@@ -40,6 +41,7 @@ GitAccess = Literal["none"] | Literal["read"] | Literal["commit"]
 
 Git = TypedDict("Git", {
     "access": GitAccess | None,
+    "checkout": bool | None,
 }, total=False)
 
 Count = int | str
@@ -146,7 +148,9 @@ Report = TypedDict("Report", {
     "enforced": Sequence[Guarantee],
     "error": Error | None,
     "exit_code": int | None,
+    "failure": str | None,
     "files_watched": bool,
+    "held": Sequence[str],
     "isolation": Isolation | None,
     "killed": int,
     "limit": Limit | None,

@@ -1,6 +1,7 @@
 //! The supervisor's handle on one sandbox.
 
 use crate::channel;
+use crate::cover::{Shown, cover};
 use crate::error::{During, Failure, Phase};
 use crate::event::{Reach, Stream};
 use crate::fork_config::ForkConfig;
@@ -9,8 +10,8 @@ use crate::landlock::Ruleset;
 use crate::prefork::Prefork;
 use crate::procfs::{self, InitFiles};
 use crate::protocol::{self, ExecRequest, FileIdentity, MAX_BODY, Ready, ReadyFds, Request};
-use crate::spec::Spec;
-use crate::sys::{lock, socket_pair};
+use crate::spec::{Spec, c_path};
+use crate::sys::{Rusage, errno, lock, socket_pair};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
 use std::collections::BTreeMap;
@@ -20,6 +21,9 @@ use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::Duration;
+
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One sandbox. Dropping it ends all that runs in it.
 #[derive(Debug)]
@@ -184,6 +188,24 @@ impl Jail {
         drop(theirs);
         let ((), [socket, ..]) = channel::receive(reply)?;
         socket.ok_or(Errno::AFNOSUPPORT)
+    }
+
+    /// What the processes that init has reaped have used. Fails with `EPIPE` once init has gone.
+    pub fn reaped(&self) -> Result<Rusage, Errno> {
+        self.status().map(|(reaped, _)| reaped)
+    }
+
+    /// Mounts over what is at `path` now.
+    pub fn cover(&self, path: &Path, shown: Shown) -> Result<(), Errno> {
+        cover(self.status()?.1.ok_or(Errno::NOTSUP)?.as_fd(), &c_path(path), shown)
+    }
+
+    fn status(&self) -> Result<(Rusage, Option<OwnedFd>), Errno> {
+        let (reply, theirs) = socket_pair()?;
+        reply.set_read_timeout(Some(STATUS_TIMEOUT)).map_err(errno)?;
+        self.send(Request::Status, &[Some(theirs.as_fd())], &[]).map_err(|_| Errno::PIPE)?;
+        drop(theirs);
+        channel::receive(reply).map(|(reaped, [mounts, ..])| (reaped, mounts))
     }
 
     pub fn has_namespaces(&self) -> bool {

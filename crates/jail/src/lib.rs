@@ -18,6 +18,8 @@ pub use event::{Event, Others, Reach, Stream};
 pub const GATEWAY: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 77, 0, 1);
 
 #[cfg(target_os = "linux")]
+mod cover;
+#[cfg(target_os = "linux")]
 mod error;
 #[cfg(target_os = "linux")]
 mod fork_config;
@@ -54,6 +56,7 @@ mod zygote;
 
 #[cfg(target_os = "linux")]
 pub use {
+    cover::Shown,
     error::{Failure, Phase},
     fork_config::unique_name,
     jail::{Command, ExecBy, Jail, JailFds},

@@ -113,6 +113,8 @@ pub enum Request {
         kind: u32,
         protocol: u32,
     },
+    /// Send what has been reaped, and the mount namespace, on the socket that comes with this.
+    Status,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -52,7 +52,7 @@ impl Caller<'_> {
         if fd == libc::AT_FDCWD { self.proc("cwd") } else { self.proc(format_args!("fd/{fd}")) }
     }
 
-    fn open_descriptor(&self, fd: i32) -> Result<OwnedFd> {
+    pub(crate) fn open_descriptor(&self, fd: i32) -> Result<OwnedFd> {
         fs::open(self.entry_of(fd), O_PATH, Mode::empty()).map_err(|_| Errno::BADF)
     }
 
@@ -134,7 +134,12 @@ impl Caller<'_> {
     }
 }
 
-fn descriptor_named(path: &Path) -> Option<i32> {
+pub(crate) fn descriptor_named(path: &Path) -> Option<i32> {
+    if let Some(stream) =
+        ["/dev/stdin", "/dev/stdout", "/dev/stderr"].iter().position(|it| path == Path::new(it))
+    {
+        return Some(stream as i32);
+    }
     let directories = ["/proc/self/fd", "/proc/thread-self/fd", "/dev/fd"];
     directories
         .iter()

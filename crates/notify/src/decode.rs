@@ -36,16 +36,51 @@ pub(crate) enum Change {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum FileCall {
     Look(Place),
+    /// `to` is the address of the result. There is a `mask` if the call is statx.
+    Stat {
+        at: Place,
+        to: u64,
+        mask: Option<u32>,
+    },
     Exec(Place),
-    Open { at: Place, flags: OFlags, mode: u32 },
-    MakeDirectory { at: Place, mode: u32 },
-    MakeNode { at: Place, mode: u32 },
-    MakeLink { at: Place, target: u64 },
-    Remove { at: Place, directory: bool },
-    Rename { from: Place, to: Place, flags: u32 },
-    HardLink { from: Place, to: Place },
-    Truncate { at: Place, length: u64 },
-    Change { at: Place, change: Change },
+    Open {
+        at: Place,
+        flags: OFlags,
+        mode: u32,
+    },
+    MakeDirectory {
+        at: Place,
+        mode: u32,
+    },
+    MakeNode {
+        at: Place,
+        mode: u32,
+    },
+    MakeLink {
+        at: Place,
+        target: u64,
+    },
+    Remove {
+        at: Place,
+        directory: bool,
+    },
+    Rename {
+        from: Place,
+        to: Place,
+        flags: u32,
+    },
+    HardLink {
+        from: Place,
+        to: Place,
+    },
+    Truncate {
+        at: Place,
+        length: u64,
+    },
+    Change {
+        at: Place,
+        change: Change,
+    },
 }
 
 impl Place {
@@ -121,4 +156,9 @@ impl FileCall {
 pub(crate) fn is_writing(flags: OFlags) -> bool {
     !flags.contains(OFlags::PATH)
         && flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC)
+}
+
+/// Whether an open with `flags` gives a file to read and nothing more.
+pub(crate) fn is_reading(flags: OFlags) -> bool {
+    !flags.intersects(OFlags::ACCMODE | OFlags::PATH | OFlags::DIRECTORY)
 }

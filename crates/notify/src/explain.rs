@@ -53,7 +53,7 @@ impl Notifier {
         let written = Need::Existing(Operation::Write);
         let note = |place, need| self.note_if_refused(caller, place, need);
         match *call {
-            FileCall::Look(at) => note(at, Need::Sight),
+            FileCall::Look(at) | FileCall::Stat { at, .. } => note(at, Need::Sight),
             FileCall::Exec(at) => note(at, Need::Existing(Operation::Exec)),
             FileCall::Open { at, flags, .. } if flags.contains(OFlags::PATH) => {
                 note(at, Need::Sight)
@@ -87,7 +87,10 @@ impl Notifier {
         let mut resolver = Resolver::default();
         let at = if place.follow { resolver.resolve(&path) } else { resolver.resolve_name(&path) };
         let Ok(at) = at else { return };
-        if policy.allows(operation, &at) {
+        // A stand-in is noted when it is opened.
+        let is_masked =
+            operation == Operation::Read && policy.files.access(&at.path) == Some(Access::Mask);
+        if is_masked || policy.allows(operation, &at) {
             return;
         }
         // What would fail on the host too is no denial.

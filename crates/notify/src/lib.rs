@@ -12,10 +12,13 @@ mod caller;
 mod connect;
 mod decode;
 mod explain;
+mod fifos;
 mod git_files;
 mod metadata;
 mod own_sockets;
 mod processes;
+mod reads;
+mod stand_ins;
 mod sys;
 mod table;
 mod writes;
@@ -23,7 +26,7 @@ mod writes;
 pub use table::rules;
 
 use caller::Caller;
-use decode::FileCall;
+use decode::{FileCall, is_reading, is_writing};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use std::os::fd::OwnedFd;
@@ -60,6 +63,7 @@ struct Notifier {
     filter: Option<Filter>,
     sockets: connect::Sockets,
     git_locks: git_files::GitLocks,
+    stand_ins: stand_ins::StandIns,
 }
 
 /// Answers the calls that arrive on `listener`, on this thread, until the sandbox is empty. Should
@@ -91,9 +95,12 @@ fn has_call(listener: &Listener) -> bool {
 impl Notifier {
     fn new(context: Context, listener: Arc<Listener>) -> Self {
         let Context { mut policy, setup, plan, jail, journal, gateway } = context;
-        if setup.explain && !jail.has_namespaces() {
+        if plan.intercept.intersects(Intercept::EXPLAIN | Intercept::READS)
+            && !jail.has_namespaces()
+        {
             policy = policy.without_mounts().into();
         }
+        let stand_ins = stand_ins::StandIns::new(&policy);
         let seccomp = &plan.spec.seccomp;
         let filter = seccomp.notifies_refusals.then(|| Filter::for_sandbox(Arch::NATIVE, seccomp));
         Self {
@@ -107,6 +114,7 @@ impl Notifier {
             filter,
             sockets: connect::Sockets::default(),
             git_locks: git_files::GitLocks::default(),
+            stand_ins,
         }
     }
 
@@ -132,25 +140,35 @@ impl Notifier {
             Handler::Process(target) => {
                 self.judge_process(target(arguments.map(|it| it as i32)))?
             }
-            Handler::File(decode) => self.handle_file_call(caller, decode(arguments))?,
+            Handler::File(decode) => return self.handle_file_call(caller, decode(arguments)),
         };
         Ok(Some(response))
     }
 
-    fn handle_file_call(&self, caller: &Caller, call: FileCall) -> Result<Response> {
+    fn handle_file_call(&self, caller: &Caller, call: FileCall) -> Result<Option<Response>> {
         if self.intercepts(Intercept::EXPLAIN) {
             self.note_refused_paths(caller, &call);
         }
         if self.intercepts(Intercept::RENAMES) {
             self.note_staged_rename(caller, &call);
         }
-        match call {
+        let response = match call {
             FileCall::Change { at, change } if self.intercepts(Intercept::METADATA) => {
-                Ok(Response::Return(self.change(caller, at, change)))
+                Response::Return(self.change(caller, at, change))
             }
-            call if self.intercepts(Intercept::WRITES) => self.write(caller, call),
+            FileCall::Open { at, flags, mode }
+                if is_reading(flags) && self.intercepts(Intercept::READS) =>
+            {
+                return self.open_to_read(caller, at, flags, mode);
+            }
+            FileCall::Open { at, flags, .. } if is_reading(flags) && !is_writing(flags) => {
+                self.open_if_masked(caller, at, flags)?
+            }
+            FileCall::Stat { at, to, mask } => self.describe_if_masked(caller, at, to, mask)?,
+            call if self.intercepts(Intercept::WRITES) => return self.write(caller, call),
             // It was only being watched.
-            _ => Ok(Response::Continue),
-        }
+            _ => Response::Continue,
+        };
+        Ok(Some(response))
     }
 }

@@ -1,4 +1,4 @@
-//! The calls that rustix does not offer safely: seccomp user notification, and two on sockets.
+//! The calls that rustix does not offer safely: seccomp user notification, and a few on memory and sockets.
 #![allow(unsafe_code)]
 
 use rustix::io::{Errno, Result};
@@ -127,6 +127,32 @@ pub(crate) fn read_memory(thread: i32, address: u64, buffer: &mut [u8]) -> Resul
     // SAFETY: only `buffer` is written. The other address is not in this process.
     let count = unsafe { libc::process_vm_readv(thread, &local, 1, &remote, 1, 0) };
     usize::try_from(check(count as i64)?).map_err(|_| Errno::FAULT)
+}
+
+/// Puts what fstat(2) says of `file`, or statx(2) if there is a `mask`, in `thread`'s memory.
+pub(crate) fn describe_to(
+    thread: i32,
+    address: u64,
+    file: BorrowedFd,
+    mask: Option<u32>,
+) -> Result<()> {
+    const STATX_BYTES: usize = 256;
+    let mut result = [0u64; STATX_BYTES / 8];
+    let (fd, buffer) = (file.as_raw_fd(), result.as_mut_ptr());
+    let length = if mask.is_some() { STATX_BYTES } else { size_of::<libc::stat>() };
+    let local = libc::iovec { iov_base: buffer.cast(), iov_len: length };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: length };
+    // SAFETY: `result` is large enough for either structure. The other address is not in this process.
+    let written = unsafe {
+        check(match mask {
+            Some(mask) => {
+                libc::syscall(libc::SYS_statx, fd, c"".as_ptr(), libc::AT_EMPTY_PATH, mask, buffer)
+            }
+            None => libc::syscall(libc::SYS_fstat, fd, buffer),
+        })?;
+        libc::process_vm_writev(thread, &local, 1, &remote, 1, 0)
+    };
+    if check(written as i64)? == length as i64 { Ok(()) } else { Err(Errno::FAULT) }
 }
 
 /// connect(2) to an address exactly as a process gave it.

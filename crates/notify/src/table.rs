@@ -2,7 +2,7 @@
 //! they would get round one. Both the seccomp filter and the dispatch are made from this table.
 
 use crate::decode::FileCall::{
-    self, Exec, HardLink, Look, MakeDirectory, MakeLink, MakeNode, Remove, Rename, Truncate,
+    self, Exec, HardLink, Look, MakeDirectory, MakeLink, MakeNode, Remove, Rename, Stat, Truncate,
 };
 use crate::decode::{Change, Place};
 use libc::*;
@@ -56,16 +56,25 @@ const LOADER: Intercept = Intercept::LOADER;
 const METADATA: Intercept = Intercept::METADATA;
 /// To explain, the supervisor watches every use of a path.
 const READING: Intercept = Intercept::EXPLAIN;
+const HIDING: Intercept = Intercept::MASKS.union(Intercept::READS);
+const DESCRIBING: Intercept = Intercept::MASKS.union(READING);
 const WRITING: Intercept = Intercept::WRITES.union(READING);
 const RENAMING: Intercept = Intercept::RENAMES.union(WRITING);
 const CHANGING: Intercept = METADATA.union(READING);
 /// A guarantee rests on the supervisor.
-const ENFORCING: Intercept =
-    UNIX.union(IP).union(Intercept::WRITES).union(METADATA).union(PROCESSES).union(LOADER);
+const ENFORCING: Intercept = UNIX
+    .union(IP)
+    .union(Intercept::WRITES)
+    .union(METADATA)
+    .union(PROCESSES)
+    .union(LOADER)
+    .union(HIDING);
 
 const SOCK_TYPE_MASK: c_int = 0xf;
 const IS_NOT_STREAM: Test = Test::masked(1, SOCK_TYPE_MASK, SOCK_STREAM).not();
 const O_WRITING: c_int = O_WRONLY | O_RDWR | O_CREAT | O_TRUNC;
+/// An open with none of these can read a file. Landlock refuses to let a hidden one be written.
+const O_NOT_READING: c_int = O_ACCMODE | O_PATH | O_DIRECTORY;
 const F_SETOWN_EX: c_int = 15;
 const FIOSETOWN: c_int = 0x8901;
 const SIOCSPGRP: c_int = 0x8902;
@@ -90,23 +99,27 @@ const TABLE: &[Row] = &[
     deny(IP, "sendmsg", &[Test::has_any(2, MSG_FASTOPEN)], EOPNOTSUPP),
 
     // Reading.
-    file(READING, "stat access chdir", |a| Look(Place::file(a[0]))),
-    file(READING, "lstat", |a| Look(Place::entry(a[0]))),
+    file(READING, "access chdir", |a| Look(Place::file(a[0]))),
     file(READING, "faccessat", |a| Look(Place::at(a[0], a[1], 0))),
     file(READING, "faccessat2", |a| Look(Place::at(a[0], a[1], a[3]))),
-    file(READING, "statx", |a| Look(Place::at(a[0], a[1], a[2] & AT_SYMLINK_NOFOLLOW as u64))),
-    notify(READING, "newfstatat", &[Test::has_any(3, AT_EMPTY_PATH).not()],
-        Handler::File(|a| Look(Place::at(a[0], a[1], a[3])))),
+    file(DESCRIBING, "stat", |a| Stat { at: Place::file(a[0]), to: a[1], mask: None }),
+    file(DESCRIBING, "lstat", |a| Stat { at: Place::entry(a[0]), to: a[1], mask: None }),
+    notify(DESCRIBING, "statx", &[Test::has_any(2, AT_EMPTY_PATH).not()],
+        Handler::File(|a| Stat { at: Place::at(a[0], a[1], a[2]), to: a[4], mask: Some(a[3] as u32) })),
+    notify(DESCRIBING, "newfstatat", &[Test::has_any(3, AT_EMPTY_PATH).not()],
+        Handler::File(|a| Stat { at: Place::at(a[0], a[1], a[3]), to: a[2], mask: None })),
     file(READING, "execve", |a| Exec(Place::file(a[0]))),
     file(READING, "execveat", |a| Exec(Place::at(a[0], a[1], a[4]))),
     file(READING, "open", FileCall::open),
     file(READING, "openat", FileCall::openat),
+    notify(HIDING, "open", &[Test::masked(1, O_NOT_READING, 0)], Handler::File(FileCall::open)),
+    notify(HIDING, "openat", &[Test::masked(2, O_NOT_READING, 0)], Handler::File(FileCall::openat)),
 
     // Writing.
     notify(WRITING, "open", &[Test::has_any(1, O_WRITING)], Handler::File(FileCall::open)),
     notify(WRITING, "openat", &[Test::has_any(2, O_WRITING)], Handler::File(FileCall::openat)),
     // Its flags are in memory. Callers fall back to openat.
-    deny(WRITING, "openat2", &[], ENOSYS),
+    deny(WRITING.union(HIDING), "openat2", &[], ENOSYS),
     file(WRITING, "creat", |a| FileCall::open([a[0], (O_CREAT | O_WRONLY | O_TRUNC) as u64, a[1], 0, 0, 0])),
     file(WRITING, "truncate", |a| Truncate { at: Place::file(a[0]), length: a[1] }),
     file(WRITING, "mkdir", |a| MakeDirectory { at: Place::entry(a[0]), mode: a[1] as u32 }),

@@ -168,7 +168,8 @@ impl Notifier {
         (Some(&*path) != self.plan.scratch_directory()).then_some(Name { path, kind, writer })
     }
 
-    pub(super) fn write(&self, caller: &Caller, call: FileCall) -> Result<Response> {
+    /// Gives nothing if the response will be sent later.
+    pub(super) fn write(&self, caller: &Caller, call: FileCall) -> Result<Option<Response>> {
         let made = match call {
             FileCall::Open { at, flags, mode } if is_writing(flags) => {
                 return self.open_for(caller, at, flags, mode);
@@ -204,7 +205,7 @@ impl Notifier {
                 .map(|(from, to)| hard_link(&from, &to)),
             _ => None,
         };
-        Ok(made.map_or(Response::Continue, Response::Return))
+        Ok(Some(made.map_or(Response::Continue, Response::Return)))
     }
 
     /// The name at `place`, if it is one beside a protected path, which only we can write.
@@ -212,15 +213,52 @@ impl Notifier {
         self.locate(caller, place).filter(|name| name.writer == Writer::Supervisor)
     }
 
-    fn open_for(&self, caller: &Caller, at: Place, flags: OFlags, mode: u32) -> Result<Response> {
-        let name = if flags.contains(OFlags::TMPFILE) {
-            self.locate_beside(caller, at)
+    fn open_for(
+        &self,
+        caller: &Caller,
+        at: Place,
+        flags: OFlags,
+        mode: u32,
+    ) -> Result<Option<Response>> {
+        let Some(name) = self.locate(caller, at) else { return Ok(Some(Response::Continue)) };
+        let is_beside = name.writer == Writer::Supervisor;
+        if is_beside && name.kind == Some(Kind::Other) && !flags.contains(OFlags::EXCL) {
+            let (dir, name) = name.split()?;
+            let found = fs::openat(
+                dir,
+                name,
+                OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
+            if FileType::from_raw_mode(fs::fstat(&found)?.st_mode).is_fifo() {
+                return self.open_fifo(caller, found, flags);
+            }
+        }
+        let is_ours = if flags.contains(OFlags::TMPFILE) {
+            is_beside
         } else {
-            self.locate(caller, at).filter(|name| name.is_ours(false) && name.is_file_or_absent())
+            name.is_ours(false) && name.is_file_or_absent()
         };
-        let Some(name) = name else { return Ok(Response::Continue) };
+        if !is_ours {
+            return Ok(Some(Response::Continue));
+        }
         let fd = self.open(&name, flags, masked(caller, mode)?)?.into();
-        Ok(Response::Descriptor { fd, close_on_exec: flags.contains(OFlags::CLOEXEC) })
+        Ok(Some(Response::Descriptor { fd, close_on_exec: flags.contains(OFlags::CLOEXEC) }))
+    }
+
+    /// Makes or empties a file and opens it, if the policy lets anyone write it.
+    pub(super) fn open_if_writable(
+        &self,
+        caller: &Caller,
+        at: Place,
+        flags: OFlags,
+        mode: u32,
+    ) -> Result<Option<File>> {
+        let is_writable = |name: &Name| name.is_ours(false) || name.writer == Writer::Command;
+        match self.locate(caller, at).filter(|name| is_writable(name) && name.is_file_or_absent()) {
+            Some(name) => self.open(&name, flags, masked(caller, mode)?).map(Some),
+            None => Ok(None),
+        }
     }
 
     fn remove(&self, name: &Name, directory: bool) -> Result<()> {

@@ -10,7 +10,7 @@ const MAX_DENIALS: usize = 1000;
 /// Of notes, and of warnings.
 const MAX_NOTES: usize = 8;
 
-/// Told of each refused destination, once, as it happens.
+/// Told of each refused destination and each masked file that is opened, once, as it happens.
 pub type Listener = Arc<dyn Fn(&Denial) + Send + Sync>;
 
 #[derive(PartialEq)]
@@ -57,7 +57,7 @@ impl Journal {
             entries.denials.insert(key, (occurrence, denial.clone()));
             drop(entries);
             if let Some(tell) = &self.listener
-                && denial.is_destination()
+                && denial.is_told_at_once()
                 && !denial.probe
             {
                 tell(&denial);

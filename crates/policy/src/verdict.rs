@@ -137,17 +137,26 @@ pub struct Denial {
     #[doc(hidden)]
     #[serde(skip)]
     pub suggestions: Vec<Suggestion>,
+    /// The command was given a stand-in. Nor is this.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub is_mask: bool,
 }
 
 #[doc(hidden)]
 impl Denial {
     pub fn new(operation: Operation, verdict: Verdict) -> Self {
         let Verdict { target, rule, hint, suggestions, .. } = verdict;
-        Self { operation, target, rule, hint, probe: false, suggestions }
+        Self { operation, target, rule, hint, probe: false, suggestions, is_mask: false }
     }
 
     pub fn as_probe(self, probe: bool) -> Self {
         Self { probe, ..self }
+    }
+
+    /// Whether a listener hears of it as it happens.
+    pub fn is_told_at_once(&self) -> bool {
+        self.is_mask || self.is_destination()
     }
 
     /// Whether it is about a host and port, rather than a file or a system call.
@@ -167,6 +176,12 @@ impl PartialEq for Denial {
 impl Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let target = quoted(&self.target);
+        if let Some(hint) = self.hint.as_ref().filter(|_| self.is_mask) {
+            return write!(
+                f,
+                "{target} is masked, so the command read a stand-in; show it with {hint}"
+            );
+        }
         write!(f, "denied {} {target} (rule: {})", self.operation.name(), self.rule)?;
         match &self.hint {
             Some(hint) => write!(f, "; allow it with {hint}"),

@@ -112,9 +112,7 @@ impl Machine {
             add("without", "protect", "private"),
             add("without", "protect", "deploy"),
         ]);
-        let mut on_system = set("extends", vec!["system"], "git config");
-        on_system.edits.extend(add("filesystem.write", ".", "").edits);
-        mutants.push(on_system);
+        mutants.push(add("filesystem.write", ".git", "git config"));
         if self.world.has_namespaces() {
             // Without them these hide a credential store inside a writable grant, which is refused.
             mutants.extend(self.grants("write", "", 4, "edit notes"));

@@ -2,7 +2,7 @@
 //! whatever is orphaned, and exits when the supervisor goes.
 
 mod exec;
-mod mounts;
+pub(crate) mod mounts;
 mod setup;
 
 use crate::channel::{self, Descriptors};
@@ -216,6 +216,18 @@ impl<'a> Init<'a> {
                 );
                 if let Some(reply) = &fds[0] {
                     let _ = channel::send(reply, &(), &[made.as_ref().ok().map(AsFd::as_fd)], &[]);
+                }
+            }
+            Request::Status => {
+                let mounts =
+                    self.has_pid_namespace.then(|| setup::open_if_there(c"/proc/self/ns/mnt"));
+                if let Some(reply) = &fds[0] {
+                    let _ = channel::send(
+                        reply,
+                        &self.reaped,
+                        &[mounts.flatten().as_ref().map(AsFd::as_fd)],
+                        &[],
+                    );
                 }
             }
         }

@@ -43,7 +43,7 @@ pub fn enter_new_root(
 }
 
 /// Opens `path` without following any link in it, so that what is used is what was judged.
-fn open(from: BorrowedFd, path: &CStr, flags: OFlags) -> Result<OwnedFd> {
+pub fn open(from: BorrowedFd, path: &CStr, flags: OFlags) -> Result<OwnedFd> {
     fs::openat2(
         from,
         path,
@@ -53,7 +53,7 @@ fn open(from: BorrowedFd, path: &CStr, flags: OFlags) -> Result<OwnedFd> {
     )
 }
 
-fn attributes(mode: Mode) -> u64 {
+pub fn attributes(mode: Mode) -> u64 {
     MOUNT_ATTR_NOSUID
         | match mode {
             Mode::Writable => MOUNT_ATTR_NODEV,
@@ -62,8 +62,20 @@ fn attributes(mode: Mode) -> u64 {
         }
 }
 
+/// A detached copy of the mounts at `path`.
+pub fn copy(from: BorrowedFd, path: &CStr) -> Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let flags = flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH;
+    open_tree(open(from, path, OFlags::empty())?, c"", flags)
+}
+
+pub fn attach(mount: &OwnedFd, target: &OwnedFd) -> Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    move_mount(mount, c"", target, c"", flags)
+}
+
 /// An option with an empty value is a flag.
-fn new_filesystem(kind: &CStr, options: &[(&CStr, &CStr)]) -> Result<OwnedFd> {
+pub fn new_filesystem(kind: &CStr, options: &[(&CStr, &CStr)]) -> Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for &(key, value) in options {
         if value.is_empty() {
@@ -125,21 +137,13 @@ impl<'a> NewRoot<'a> {
             Step::Mount { source, target, mode, rights, .. } => {
                 let mount = self.detached(source)?;
                 restrict_mount(mount.as_fd(), attributes(*mode), 0, true)?;
-                let target = open(self.root.as_fd(), target, OFlags::NOFOLLOW)?;
-                let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH
-                    | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-                move_mount(&mount, c"", target, c"", flags)?;
+                attach(&mount, &open(self.root.as_fd(), target, OFlags::NOFOLLOW)?)?;
                 self.ruleset.map_or(Ok(()), |ruleset| ruleset.allow(mount.as_fd(), *rights))
             }
         }
     }
 
     fn detached(&self, source: &Source) -> Result<OwnedFd> {
-        let copy = |from, path| {
-            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-            let flags = flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH;
-            open_tree(open(from, path, OFlags::empty())?, c"", flags)
-        };
         match source {
             Source::Host(path) => copy(CWD, path),
             Source::Staging(path) => copy(self.staging.as_fd(), path),

@@ -85,7 +85,7 @@ pub fn confine_self(
     Ok(terminal)
 }
 
-fn open_if_there(path: &CStr) -> Option<OwnedFd> {
+pub fn open_if_there(path: &CStr) -> Option<OwnedFd> {
     open(path, OFlags::CLOEXEC, Mode::empty()).ok()
 }
 

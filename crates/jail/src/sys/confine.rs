@@ -126,3 +126,10 @@ pub fn add_loopback_address(socket: BorrowedFd, address: Ipv4Addr) -> Result<()>
     let [a, b, c, d] = address.octets();
     configure_interface(socket, libc::SIOCSIFADDR, c"lo:1", &[low, high, 0, 0, a, b, c, d])
 }
+
+/// The user namespace that owns `namespace`.
+pub fn owner_of(namespace: BorrowedFd) -> Result<OwnedFd> {
+    const NS_GET_USERNS: libc::Ioctl = 0xb701;
+    // SAFETY: the request takes no argument, and returns a new descriptor.
+    unsafe { super::own(libc::ioctl(namespace.as_raw_fd(), NS_GET_USERNS)) }
+}

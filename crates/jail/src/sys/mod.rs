@@ -7,7 +7,10 @@ pub(crate) mod clone;
 pub(crate) mod confine;
 
 #[cfg(target_os = "linux")]
-pub use confine::{drop_capabilities, landlock_abi};
+pub use {
+    clone::close_all_but,
+    confine::{drop_capabilities, landlock_abi},
+};
 
 use rustix::io::{Errno, Result};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -108,6 +111,8 @@ pub struct Rusage {
     pub cpu_us: u64,
     pub max_rss_kb: u64,
     pub faults: u64,
+    /// What it wrote to disks, in units of 512 bytes.
+    pub blocks: u64,
 }
 
 impl Rusage {
@@ -115,6 +120,7 @@ impl Rusage {
         self.cpu_us += other.cpu_us;
         self.max_rss_kb = self.max_rss_kb.max(other.max_rss_kb);
         self.faults += other.faults;
+        self.blocks += other.blocks;
     }
 }
 
@@ -130,5 +136,6 @@ pub fn wait(pid: i32, options: i32) -> Result<Option<Waited>> {
     let cpu_us = micros(usage.ru_utime) + micros(usage.ru_stime);
     let max_rss_kb = usage.ru_maxrss as u64 / if cfg!(target_os = "macos") { 1024 } else { 1 };
     let faults = (usage.ru_minflt + usage.ru_majflt) as u64;
-    Ok((pid != 0).then_some(Waited { pid, status, usage: Rusage { cpu_us, max_rss_kb, faults } }))
+    let usage = Rusage { cpu_us, max_rss_kb, faults, blocks: usage.ru_oublock as u64 };
+    Ok((pid != 0).then_some(Waited { pid, status, usage }))
 }

@@ -34,11 +34,26 @@ impl PartialEq for Cache {
 }
 
 impl Cache {
+    fn entry(key: &[u8]) -> PathBuf {
+        directory().join(hex::encode(&Sha256::digest(key)[..16]))
+    }
+
+    pub(super) fn read(self, key: &[u8]) -> Option<Vec<u8>> {
+        std::fs::read(Self::entry(key)).ok()
+    }
+
+    pub(super) fn store(self, key: &[u8], bytes: &[u8]) {
+        if let Some(write) = self.write {
+            // Failing to remember costs only time.
+            let _ = write(&Self::entry(key), bytes);
+        }
+    }
+
     /// What `compute` makes of `file`, which is open at `path`, and which file in which state that
     /// was. `topic` tells apart the things that can be computed.
     pub(super) fn get_or_compute(
         self,
-        topic: &str,
+        topic: &[u8],
         path: &Path,
         file: &File,
         compute: impl FnOnce() -> io::Result<Vec<u8>>,
@@ -46,23 +61,21 @@ impl Cache {
         let meta = file.metadata()?;
         let node = Node::from(&meta);
         let state = format!("{} {} {} {} ", node.device, node.inode, meta.len(), node.stamp);
-        let entry = (meta.len() >= WORTH_REMEMBERING).then(|| {
-            let key = Sha256::digest(path.as_os_str().as_encoded_bytes());
-            directory().join(format!("{topic}-{}", hex::encode(&key[..16])))
-        });
-        if let Some(Ok(stored)) = entry.as_ref().map(std::fs::read)
+        let key = [topic, b"\0", path.as_os_str().as_encoded_bytes()].concat();
+        let is_large = meta.len() >= WORTH_REMEMBERING;
+        if is_large
+            && let Some(stored) = self.read(&key)
             && let Some([known @ .., b'\n']) = stored.strip_prefix(state.as_bytes())
         {
             return Ok((known.to_vec(), node));
         }
-        let entry = entry.filter(|_| ctime_will_show_writes(file, node));
+        let is_worth_storing = is_large && ctime_will_show_writes(file, node);
         let computed = compute()?;
         if Node::from(&file.metadata()?) != node {
             return Err(io::Error::other("it changed while it was being read"));
         }
-        if let (Some(entry), Some(write)) = (entry, self.write) {
-            // Failing to remember costs only time.
-            let _ = write(&entry, &[state.as_bytes(), &computed, b"\n"].concat());
+        if is_worth_storing {
+            self.store(&key, &[state.as_bytes(), &computed, b"\n"].concat());
         }
         Ok((computed, node))
     }

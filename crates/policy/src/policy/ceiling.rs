@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::Arc;
 
 fn exceeds(asked: impl Display, bound: impl Display) -> Error {
     ErrorKind::Ceiling.because(format!("{asked} is wider than the ceiling allows ({bound})"))
@@ -59,12 +60,14 @@ impl Policy {
             let fits = match (rule.access, limit.map(|limit| limit.access)) {
                 // Scratch over the host's files would put the run's own in their place.
                 (Access::Scratch, Some(Access::Read | Access::Protect)) => false,
+                // What is left of a file of settings is still the host's.
+                (Access::Mask, Some(Access::Deny)) => false,
                 (access, limit) => limit.unwrap_or(Access::Empty).includes(access),
             };
             if fits {
                 continue;
             }
-            if !rule.origin.is_built_in() {
+            if !rule.origin.is_built_in() && rule.access != Access::Mask {
                 return Err(exceeds(&rule.origin, name(limit)));
             }
             let is_readable = limit.is_some_and(|limit| limit.access.is_readable());
@@ -75,14 +78,24 @@ impl Policy {
         // The ceiling's narrower rules inside what was granted.
         for (path, limit) in ceiling.files.rules.iter() {
             if self.files.access(path).is_some_and(|mine| !limit.access.includes(mine)) {
-                let access =
-                    if limit.access.is_readable() { Access::Protect } else { Access::Deny };
+                let access = match limit.access {
+                    Access::Mask => Access::Mask,
+                    access if access.is_readable() => Access::Protect,
+                    _ => Access::Deny,
+                };
+                self.files
+                    .redacted
+                    .extend(ceiling.files.redacted.get(path).map(|it| (path.clone(), it.clone())));
                 self.files.rules.insert(path.clone(), Rule { access, ..limit.clone() });
             }
         }
         // A stage must not bring these into being.
         let absent = ceiling.files.absent.iter().filter(|(_, rule)| !rule.origin.is_built_in());
         self.files.absent.extend(absent.cloned());
+        self.files.patterns.extend(ceiling.files.patterns.iter().cloned());
+        let project = Arc::make_mut(&mut self.project);
+        project.new_profiles.extend(ceiling.project.new_profiles.iter().cloned());
+        project.baseline.absent.extend(ceiling.project.baseline.absent.iter().cloned());
         self.files.fixed_links.extend(ceiling.files.fixed_links.iter().cloned());
         Ok(())
     }

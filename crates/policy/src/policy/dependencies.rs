@@ -5,7 +5,9 @@
 //! looked into and each file that was read. Where a directory has changed, as a workspace does all
 //! the time, the names that were looked up in it are looked up again.
 
+use super::cache::Cache;
 use super::paths::{Entry, Node, Recorder, is_settled};
+use super::project::{Finding, Scope};
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -15,7 +17,10 @@ use stockade_jail::sys::lock;
 
 /// The files and directories that a policy was resolved from, by real path.
 #[derive(Debug)]
-pub struct Dependencies(HashMap<PathBuf, Dependency>);
+pub struct Dependencies {
+    paths: HashMap<PathBuf, Dependency>,
+    surveys: Vec<(Scope, Vec<Finding>)>,
+}
 
 /// A file's device, inode and ctime.
 type State = (u64, u64, i64);
@@ -88,12 +93,16 @@ impl Dependencies {
             };
             *lock(&dependency.state) = Some(state);
         }
-        (resolved, Ok(Self(all)))
+        (resolved, Ok(Self { paths: all, surveys: recording.surveys }))
     }
 
     pub fn are_unchanged(&self) -> bool {
         let now = SystemTime::now();
-        self.0.iter().all(|(path, dependency)| dependency.still_holds(path, now))
+        let is_as_found = |(scope, then): &(Scope, Vec<Finding>)| {
+            scope.survey(Cache::default()).is_ok_and(|now| now == *then)
+        };
+        self.paths.iter().all(|(path, dependency)| dependency.still_holds(path, now))
+            && self.surveys.iter().all(is_as_found)
     }
 }
 
@@ -134,10 +143,12 @@ mod tests {
     fn whatever_changes_a_policy_changes_its_dependencies() {
         const TREE: &str = r#"
             mkdir -p ~/data ~/.cargo a/b .git/hooks; touch .gitmodules
-            echo 'hooksPath = a/hooks' > .git/config
+            echo '[core] hooksPath = a/hooks' > .git/config
             echo "filesystem = { read = ['~/data'], deny = ['**/*.pem'] }" > ~/p.toml"#;
         let changes = [
             "touch .env",
+            "touch a/b/.env.production",
+            "mkdir a/b/.git",
             "mv .git moved && mkdir .git",
             "mkdir ~/.ssh",
             "mkdir ~/.cargo/bin",
@@ -147,7 +158,7 @@ mod tests {
             "echo 'hooksPath = a/b' >> .git/config",
             "mkdir a/hooks",
             "ln -s ../../a/b .git/hooks/pre-commit",
-            "echo 'path = a/b' >> .gitmodules",
+            "echo '[submodule] path = a/b' >> .gitmodules",
         ];
         let hosts = changes.map(|_| Host::with(TREE));
         for (host, change) in hosts.iter().zip(changes) {

@@ -25,6 +25,6 @@ pub fn of_reader(mut file: impl Read) -> io::Result<Digest> {
 pub(crate) fn of_file(path: &Path, cache: Cache) -> io::Result<(Digest, Node)> {
     let file = File::open(path)?;
     let hash = || Ok(of_reader(&file)?.to_string().into());
-    let (text, node) = cache.get_or_compute("digest", path, &file, hash)?;
+    let (text, node) = cache.get_or_compute(b"digest", path, &file, hash)?;
     Ok((String::from_utf8_lossy(&text).parse().map_err(io::Error::other)?, node))
 }

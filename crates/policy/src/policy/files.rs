@@ -19,17 +19,25 @@ pub enum Access {
     Scratch,
     /// A read-only directory that holds only what is granted inside it.
     Empty,
+    /// A read-only stand-in for a file.
+    Mask,
     Deny,
 }
 
 impl Access {
     pub fn name(self) -> &'static str {
-        ["write", "device", "socket", "read", "protect", "scratch", "empty", "deny"][self as usize]
+        ["write", "device", "socket", "read", "protect", "scratch", "empty", "mask", "deny"]
+            [self as usize]
     }
 
     /// Whether the host's files are there at all.
     pub fn shows_host(self) -> bool {
         self <= Self::Protect
+    }
+
+    /// Whether it takes away from a grant, and gives nothing.
+    pub fn restricts(self) -> bool {
+        matches!(self, Self::Protect | Self::Mask | Self::Deny)
     }
 
     pub fn is_readable(self) -> bool {
@@ -41,7 +49,7 @@ impl Access {
         match wanted {
             Self::Read | Self::Protect => self.is_readable(),
             Self::Write | Self::Device | Self::Socket => self == wanted,
-            Self::Scratch | Self::Empty | Self::Deny => true,
+            Self::Scratch | Self::Empty | Self::Mask | Self::Deny => true,
         }
     }
 }
@@ -75,6 +83,12 @@ pub struct Files {
     pub fixed_links: BTreeSet<PathBuf>,
     /// Restrictions on paths that do not exist, where there is nothing to mount over.
     pub absent: Vec<(PathBuf, Rule)>,
+    /// Restrictions by glob, for the files that come to match during a run.
+    pub(crate) patterns: Vec<(glob::Pattern, Rule)>,
+    /// What is left of each masked file that has settings besides its credentials.
+    pub redacted: BTreeMap<PathBuf, Vec<u8>>,
+    /// Paths that would be protected by default, and that the user has granted.
+    pub(crate) overridden: Vec<PathBuf>,
     /// stockade's own files that have rules, but must be made before a run.
     pub unmade: Vec<PathBuf>,
     /// The user's restrictions whose patterns matched nothing.
@@ -105,6 +119,14 @@ impl Files {
         self.access(path) == Some(Access::Write)
     }
 
+    /// The path of the nearest rule above `path` that gives the host's files.
+    pub(crate) fn grant_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        let gives = |dir: &&Path| {
+            self.rules.get(dir).is_some_and(|it| matches!(it.access, Access::Read | Access::Write))
+        };
+        super::paths::parents(path).find(gives)
+    }
+
     /// The rules strictly below `dir`.
     pub fn below<'a>(&'a self, dir: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Rule)> {
         self.rules.below(dir)
@@ -127,30 +149,16 @@ impl Files {
             || self.fixed_links.iter().any(|link| link.starts_with(path))
     }
 
-    /// A path with a narrower rule than the grant around it, where the host has put another file since.
-    /// If the writable grants `are_overlaid`, their mounts are on the overlay's names, and stay.
-    pub fn replaced(&self, are_overlaid: bool) -> Option<&PathBuf> {
-        let in_writable = self.writable_roots().flat_map(|root| self.below(root));
-        let read_only =
-            in_writable.filter(|it| matches!(it.1.access, Access::Protect | Access::Read));
-        let restricted =
-            read_only.chain(self.rules.iter().filter(|it| it.1.access == Access::Deny));
-        for (path, rule) in restricted {
-            if are_overlaid && self.writable_roots().any(|root| path.starts_with(root)) {
-                continue;
+    /// The rules that are narrower than the grant around them, and so are mounts over its files.
+    pub fn covered(&self) -> impl Iterator<Item = (&PathBuf, &Rule)> {
+        self.rules.iter().filter(|(path, rule)| {
+            let around = path.parent().and_then(|dir| self.access(dir));
+            match rule.access {
+                Access::Read | Access::Protect => around == Some(Access::Write),
+                Access::Mask | Access::Deny => around.is_some_and(Access::is_readable),
+                _ => false,
             }
-            let Some(around) = path.parent().and_then(|dir| self.access(dir)) else { continue };
-            let is_narrower =
-                around == Access::Write || around.shows_host() && rule.access == Access::Deny;
-            if is_narrower
-                && let Some(then) = rule.node
-                && let Ok(meta) = path.symlink_metadata()
-                && then.identity() != Node::from(&meta).identity()
-            {
-                return Some(path);
-            }
-        }
-        None
+        })
     }
 
     /// Whether `path` is in a credential store.

@@ -89,9 +89,11 @@ fn is_parent_of_homes(dir: &Path) -> bool {
 
 /// Whether someone logs in to `dir`. A checkout of dotfiles has the same names, and is a project.
 pub(crate) fn looks_lived_in(dir: &Path, resolver: &mut Resolver) -> bool {
-    has_any(dir, &SIGNS_OF_CREDENTIALS, resolver)
-        && has_any(dir, &SIGNS_OF_LOGIN, resolver)
-        && !has_any(dir, &[".git"], resolver)
+    could_be_lived_in(dir, resolver) && !has_any(dir, &[".git"], resolver)
+}
+
+pub(crate) fn could_be_lived_in(dir: &Path, resolver: &mut Resolver) -> bool {
+    has_any(dir, &SIGNS_OF_CREDENTIALS, resolver) && has_any(dir, &SIGNS_OF_LOGIN, resolver)
 }
 
 fn has_any(dir: &Path, names: &[&str], resolver: &mut Resolver) -> bool {

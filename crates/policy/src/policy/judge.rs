@@ -105,6 +105,14 @@ impl Policy {
         }
         let rule = self.files.governing(decisive).map(|(_, rule)| rule);
         let named = rule.map_or("default".to_owned(), |rule| rule.origin.to_string());
+        if hidden.is_none()
+            && operation == Operation::Read
+            && rule.is_some_and(|it| it.access == Access::Mask)
+        {
+            let allowed = self.files.redacted.contains_key(&at.path);
+            let hint = (!allowed).then(|| self.unmask_flag(&at.path));
+            return Verdict { allowed, hint, ..Verdict::denied(target, named, None) };
+        }
         if hidden.is_some() || !self.rules_allow(operation, at) {
             let asked = if hidden.is_some() { path } else { &at.path };
             return Verdict::denied(target, named, self.suggest(operation, asked, at));
@@ -130,8 +138,7 @@ impl Policy {
         if operation == Operation::Write && self.is_git_data(&at.path) {
             return Some(Flag::Profile.with("git"));
         }
-        let is_restricted =
-            matches!(self.files.access(&at.path), Some(Access::Deny | Access::Protect));
+        let is_restricted = self.files.access(&at.path).is_some_and(Access::restricts);
         if is_restricted || self.files.is_credential(&at.path) || at.path.starts_with("/proc") {
             return None;
         }

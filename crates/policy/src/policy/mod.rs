@@ -18,11 +18,13 @@ mod grants;
 mod homes;
 mod judge;
 pub mod links;
+pub mod names;
 mod network;
 mod path_map;
 pub mod paths;
 pub mod patterns;
 mod program;
+pub mod project;
 
 pub use access::WriteAccess;
 pub use caller::{Caller, Variables};
@@ -52,9 +54,12 @@ use std::time::Duration;
 /// The origin of the rules that keep a run from changing profiles, records and stockade itself.
 pub const OWN_FILES: &str = "stockade's own files";
 
-/// Where stockade keeps the user's profiles, and its cache.
-pub fn own_directories() -> [PathBuf; 2] {
-    [profile::config_dir(), cache::directory()]
+/// The origin of the rules that hide FIFOs, which a read-only mount would leave open to writers.
+pub(crate) const READ_ONLY_FIFO: &str = "a FIFO in a read-only path";
+
+/// Where stockade keeps the user's profiles, its cache and its state.
+pub fn own_directories() -> [PathBuf; 3] {
+    [profile::config_dir(), cache::directory(), project::used_profiles::state_dir()]
 }
 
 /// Everything that a policy is resolved from.
@@ -63,6 +68,8 @@ pub struct Request {
     pub profiles: Vec<Reference>,
     pub cwd: Option<PathBuf>,
     pub ceiling: Vec<Reference>,
+    /// A person is at work in the directory, so `git.checkout` applies.
+    pub is_interactive: bool,
     /// The command's program, and the digest that it must have.
     pub pin: Option<(OsString, Digest)>,
     /// stockade's own files, how far they are kept from the run, and what to call them.
@@ -84,6 +91,7 @@ pub struct Policy {
     pub(crate) own_program: Option<PathBuf>,
     pub files: Files,
     pub git: git::Git,
+    pub project: Arc<project::Project>,
     pub exec: exec::Exec,
     pub env: Environment,
     pub network: Network,
@@ -115,7 +123,7 @@ impl Policy {
             // The ceiling's relative paths must not follow a working directory that is asked for.
             let fixed = Request { reserved: request.reserved.clone(), ..Request::default() };
             let bound = Self::resolve_layers(&stack(&request.ceiling)?, &fixed, caller, recorder)?;
-            bound.check_working_directory(recorder)?;
+            bound.check_working_directory(&bound.files, recorder)?;
             bound.admit_named_programs(&layers, request, recorder)?;
             ceiling = Some(bound);
         }
@@ -123,7 +131,7 @@ impl Policy {
         if let Some(ceiling) = &ceiling {
             policy.hold_under(ceiling)?;
         }
-        policy.check_working_directory(recorder)?;
+        policy.check_working_directory(&policy.files, recorder)?;
         Ok(Self { ceiling: ceiling.map(Arc::new), ..policy })
     }
 
@@ -132,7 +140,20 @@ impl Policy {
         let request = Request { cwd: Some(dir.into()), ..Request::default() };
         let recorder = Recorder::default();
         let policy = Self::resolve_layers(&profile::stack(&[])?, &request, caller, &recorder)?;
-        Ok(policy.check_working_directory(&recorder).is_ok().then_some(policy))
+        Ok(policy.check_working_directory(&policy.files, &recorder).is_ok().then_some(policy))
+    }
+
+    /// A policy that can write `paths` and nothing else, for whoever writes them for a run.
+    pub fn of_writing(paths: Vec<PathBuf>, caller: &Arc<Caller>) -> Result<Self> {
+        let mut rules = profile::Profile::default();
+        rules.filesystem.optional.write = paths;
+        let request = Request { cwd: Some("/".into()), ..Request::default() };
+        Self::resolve_layers(
+            &[Layer::of("the stage", rules).into()],
+            &request,
+            caller,
+            &Recorder::default(),
+        )
     }
 
     /// This policy with one more layer, which sets only limits and variables other than `PATH`.
@@ -174,6 +195,7 @@ impl Policy {
             own_program: std::env::current_exe().ok(),
             files: Files::default(),
             git: git::Git::default(),
+            project: Arc::default(),
             exec,
             env,
             network: Network::resolve(layers),
@@ -224,7 +246,12 @@ impl Policy {
         for layer in layers {
             grants.add_layer(layer)?;
         }
-        self.git = git::Git::discover(self.git.access, &self.cwd, &self.caller.home, &mut grants)?;
+        let wants_checkout = layers.iter().rev().find_map(|layer| layer.profile.git.checkout);
+        let sees_checkout =
+            request.is_interactive && request.ceiling.is_empty() && wants_checkout == Some(true);
+        self.git = git::Git::discover(self.git.access, sees_checkout, &mut grants)?;
+        let profiles = layers.iter().filter_map(|layer| layer.file.as_ref());
+        let profiles = Vec::from_iter(profiles.map(|file| self.caller.cwd.join(file)));
         if let Some(origin) = self.waived.get(&Guarantee::Files) {
             grants.add(Path::new("/"), Access::Write, origin.clone(), false)?;
         }
@@ -239,9 +266,8 @@ impl Policy {
             self.git.access = self.git.access.min(GitAccess::Read);
         } else {
             grants.deny_other_homes_credentials(layers)?;
-            let profiles = layers.iter().filter_map(|layer| layer.file.clone());
-            for path in profiles.chain(self.own_program.clone()) {
-                grants.reserve(&self.caller.cwd.join(path), Access::Protect, OWN_FILES)?;
+            for path in profiles.iter().chain(&self.own_program) {
+                grants.reserve(path, Access::Protect, OWN_FILES)?;
             }
             for dir in own_directories() {
                 grants.reserve(&dir, Access::Protect, OWN_FILES)?;
@@ -253,12 +279,22 @@ impl Policy {
                 grants.reserve(&self.caller.cwd.join(path), *access, reason)?;
             }
         }
-        self.files = grants.settle()?;
+        let mut files = grants.settle()?;
+        // A home is refused as a workspace, and searching it first would take long.
+        if !self.waives(Guarantee::Protect)
+            && self.check_working_directory(&files, recorder).is_ok()
+        {
+            let waives_files = self.waives(Guarantee::Files);
+            self.project =
+                project::survey(&mut grants, &mut files, &mut self.git, &profiles, waives_files)?
+                    .into();
+        }
+        self.files = files;
         Ok(())
     }
 
-    fn check_working_directory(&self, recorder: &Recorder) -> Result<()> {
-        let Some((at, rule)) = self.files.governing(&self.cwd) else { return Ok(()) };
+    fn check_working_directory(&self, files: &Files, recorder: &Recorder) -> Result<()> {
+        let Some((at, rule)) = files.governing(&self.cwd) else { return Ok(()) };
         let by_default =
             at == self.cwd && rule.origin.is_built_in() && !self.waives(Guarantee::Files);
         let cause = match rule.access {
@@ -268,7 +304,7 @@ impl Policy {
                 if access.is_readable()
                     && by_default
                     && (!self.caller.can_be_workspace(&self.cwd)
-                        || self.is_in_a_home(recorder)) =>
+                        || self.is_in_a_home(files, recorder)) =>
             {
                 "that would open the whole home directory".into()
             }
@@ -282,8 +318,8 @@ impl Policy {
 
     /// Whether the working directory is a home that no account names. If it is one, its
     /// credential stores have rules by now, so most directories need no closer look.
-    fn is_in_a_home(&self, recorder: &Recorder) -> bool {
-        self.files.below(&self.cwd).any(|(_, rule)| rule.origin.is_from("credentials"))
+    fn is_in_a_home(&self, files: &Files, recorder: &Recorder) -> bool {
+        files.below(&self.cwd).any(|(_, rule)| rule.origin.is_from("credentials"))
             && homes::looks_lived_in(&self.cwd, &mut recorder.resolver())
     }
 

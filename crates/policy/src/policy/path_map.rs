@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, Clone)]
 pub struct PathMap<T>(Vec<(PathBuf, T)>);
 
-fn order(a: &Path, b: &Path) -> Ordering {
+pub(super) fn order(a: &Path, b: &Path) -> Ordering {
     let a = a.as_os_str().as_encoded_bytes();
     let b = b.as_os_str().as_encoded_bytes();
     let rank = |byte: u8| if byte == b'/' { 0 } else { byte };

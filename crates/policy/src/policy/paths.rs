@@ -1,5 +1,6 @@
 //! Finding out what a path really is on the host, and which links lead there.
 
+use super::project::{Finding, Scope};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -115,6 +116,8 @@ pub(super) struct Recording {
     pub looked_up: HashMap<PathBuf, Option<Entry>>,
     /// The real path of each file that was read and each directory that was listed.
     pub read: Vec<PathBuf>,
+    /// What was notable in each tree that was searched.
+    pub surveys: Vec<(Scope, Vec<Finding>)>,
 }
 
 impl Recorder {
@@ -140,6 +143,14 @@ impl Recorder {
             recording.read.push(real);
         }
         path
+    }
+
+    pub(super) fn surveyed(&self, scope: &Scope, findings: &[Finding]) {
+        if let Some(recording) = &mut *self.0.borrow_mut()
+            && !recording.surveys.iter().any(|(known, found)| known == scope && found == findings)
+        {
+            recording.surveys.push((scope.clone(), findings.into()));
+        }
     }
 
     /// Says that what is being resolved rests on more than is recorded.

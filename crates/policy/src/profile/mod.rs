@@ -70,6 +70,8 @@ tables! {
         pub protect: Vec<PathBuf>,
         /// Unreadable inside any grant. Globs are allowed.
         pub deny: Vec<PathBuf>,
+        /// Opens inside any grant, but shows a one-line comment and cannot be changed. Globs are allowed.
+        pub mask: Vec<PathBuf>,
         /// Private, empty, size-capped and gone after the run.
         pub scratch: Vec<PathBuf>,
         /// Device nodes, or directories of them.
@@ -160,6 +162,8 @@ tables! {
     pub struct Git {
         /// What a run may do with it.
         pub access: Option<GitAccess>,
+        /// Whether `stockade run`, started in a tracked subdirectory, can read the rest of the checkout.
+        pub checkout: Option<bool>,
     }
 }
 

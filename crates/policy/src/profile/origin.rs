@@ -93,6 +93,16 @@ impl Origin {
         self.source.is_none() && self.key == reason
     }
 
+    /// Whether a profile lists it under `protect`.
+    pub(crate) fn is_protect(&self) -> bool {
+        self.key == "filesystem.protect"
+    }
+
+    /// The path as the profile has it.
+    pub(crate) fn entry(&self) -> &std::path::Path {
+        self.entry.as_ref()
+    }
+
     /// Whether the rule is part of the built-in profile called `name`.
     pub fn is_from(&self, name: &str) -> bool {
         self.source.as_ref().is_some_and(|source| source.built_in && source.name == name)

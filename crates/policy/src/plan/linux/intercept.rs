@@ -1,8 +1,9 @@
 //! Which calls go to the supervisor, because the kernel's walls cannot decide them on this host.
 
 use super::host::{ABI_SCOPES, ABI_TRUNCATE, ABI_UNIX_PATHS, Host};
+use super::landlock;
 use crate::plan::Setup;
-use crate::policy::Policy;
+use crate::policy::{Access, Policy};
 use crate::profile::Guarantee;
 
 bitflags::bitflags! {
@@ -29,6 +30,10 @@ bitflags::bitflags! {
         const RENAMES = 1 << 8;
         /// See every use of a path and every refused call.
         const EXPLAIN = 1 << 9;
+        /// Give stand-ins for masked files, where there are no mounts.
+        const MASKS = 1 << 10;
+        /// Judge and make every open for reading, where Landlock cannot hide a file.
+        const READS = 1 << 11;
     }
 }
 
@@ -55,6 +60,11 @@ pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
         host.no_listener && policy.waives(Guarantee::Metadata) && abi >= ABI_TRUNCATE;
     let writes_beside_protected = no_namespaces && abi > 0 && !does_without_writes;
     chosen.set(Intercept::WRITES, writes_beside_protected || policy.commits() && !policy.is_staged);
+
+    if no_namespaces && abi > 0 && !host.no_listener {
+        chosen.set(Intercept::MASKS, policy.files.with(Access::Mask).next().is_some());
+        chosen.set(Intercept::READS, landlock::inexpressible(policy).next().is_some());
+    }
 
     // A script can name `/proc/self/exe`, which is this program on the host's writable mount.
     let lists_own_program = match (&policy.exec.allow, &policy.own_program) {

@@ -2,9 +2,12 @@
 //! no mounts to do the taking away, a tree with a narrower rule in it is granted piece by piece.
 
 use super::host::{ABI_SCOPES, ABI_UNIX_PATHS, Host};
-use crate::policy::{Access, MACHINE_FACTS, Policy, Rule};
+use crate::policy::paths::{Kind, parents};
+use crate::policy::{Access, MACHINE_FACTS, Policy, READ_ONLY_FIFO, Rule};
 use crate::profile::Guarantee;
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use stockade_jail::spec::{Landlock, PathRule, Rights};
 
@@ -35,7 +38,7 @@ pub(crate) fn rights_of(access: Access, policy: &Policy) -> Rights {
         Access::Read | Access::Protect => Rights::LIST | Rights::READ | execute,
         Access::Device => Rights::LIST | Rights::READ | Rights::WRITE | Rights::IOCTL,
         Access::Socket => Rights::CONNECT,
-        Access::Empty | Access::Deny => Rights::empty(),
+        Access::Empty | Access::Mask | Access::Deny => Rights::empty(),
     }
 }
 
@@ -74,10 +77,13 @@ fn without_mounts(policy: &Policy, scratch: Option<&Path>) -> Vec<PathRule<'stat
 }
 
 /// The rights that `rule` leaves to a grant above it.
-fn leaves(rule: &Rule, policy: &Policy) -> Rights {
+fn leaves(path: &Path, rule: &Rule, policy: &Policy) -> Rights {
     match rule.access {
+        Access::Mask | Access::Deny if !rule.is_directory() && is_in_writable(path, policy) => {
+            rights_of(Access::Read, policy)
+        }
         // A file's name is no secret: only its contents.
-        Access::Deny if !rule.is_directory() => Rights::LIST,
+        Access::Mask | Access::Deny if !rule.is_directory() => Rights::LIST,
         Access::Socket => rights_of(Access::Read, policy),
         // What has no host directory behind it takes nothing away from one.
         Access::Scratch | Access::Empty if rule.node.is_none() => Rights::all(),
@@ -89,7 +95,7 @@ fn leaves(rule: &Rule, policy: &Policy) -> Rights {
 fn grant_around(policy: &Policy, dir: &Path, rights: Rights, rules: &mut Vec<PathRule<'static>>) {
     let files = &policy.files;
     let mut throughout =
-        files.below(dir).fold(rights, |left, (_, rule)| left & leaves(rule, policy));
+        files.below(dir).fold(rights, |left, (path, rule)| left & leaves(path, rule, policy));
     let fixed: BTreeSet<_> =
         files.fixed_links.iter().filter(|link| link.starts_with(dir)).collect();
     if !fixed.is_empty() {
@@ -108,10 +114,34 @@ fn grant_around(policy: &Policy, dir: &Path, rights: Rights, rules: &mut Vec<Pat
     }
 }
 
-/// A rule that hides something inside a writable grant. Files made beside it could never be read.
-pub(crate) fn inexpressible(policy: &Policy) -> Option<(&PathBuf, &Rule)> {
-    let mut inner = policy.files.with(Access::Write).flat_map(|root| policy.files.below(root));
-    inner.find(|(_, rule)| {
-        rule.node.is_some() && matches!(rule.access, Access::Deny | Access::Scratch)
+fn is_in_writable(path: &Path, policy: &Policy) -> bool {
+    parents(path).any(|dir| dir.parent().is_some() && policy.files.is_writable(dir))
+}
+
+/// The rules that hide something inside a writable grant. Landlock cannot do that, because files
+/// made beside it could then never be read.
+pub(crate) fn inexpressible(policy: &Policy) -> impl Iterator<Item = (&PathBuf, &Rule)> {
+    policy.files.rules.iter().filter(|(path, rule)| {
+        matches!(rule.access, Access::Mask | Access::Deny | Access::Scratch)
+            && rule.node.is_some()
+            // Landlock keeps writers from it.
+            && !rule.origin.is_implied_by(READ_ONLY_FIFO)
+            && path.parent().is_some_and(|dir| is_in_writable(dir, policy))
     })
+}
+
+/// Whether the supervisor can hide the file at `path` by making every open. It does not see the
+/// kernel open a program, nor a directory being listed.
+pub(crate) fn can_be_hidden_by_supervisor(path: &Path, rule: &Rule) -> bool {
+    let is_program = || {
+        let mut magic = [0; 4];
+        rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok()
+            && !File::open(path)
+                .and_then(|mut it| it.read(&mut magic))
+                .is_ok_and(|_| magic != *b"\x7fELF")
+    };
+    match rule.node.map(|node| node.kind) {
+        Some(Kind::File) => !is_program(),
+        kind => kind == Some(Kind::Other),
+    }
 }

@@ -165,6 +165,16 @@ impl Builder<'_> {
         (source, path)
     }
 
+    fn staging_file(&mut self, contents: Vec<u8>) -> Source<'static> {
+        let (source, path) = self.staging_name();
+        self.made_steps.push(Step::File {
+            path: c_path(path),
+            mode: 0o644,
+            contents: contents.into(),
+        });
+        source
+    }
+
     fn add_mount_point(&mut self, path: &Path, is_directory: bool) {
         let Some(path) = self.prepare(path).map(c_path) else { return };
         let step = if is_directory {
@@ -184,6 +194,9 @@ impl Builder<'_> {
             access if access == above && access.shows_host() => return,
             access if is_read_only(access) && is_read_only(above) => return,
             Access::Scratch if is_on_root => return self.add_scratch_in_place(path),
+            Access::Mask if !above.shows_host() => {
+                return self.add_file(path, self.policy.stand_in(path));
+            }
             _ => self.add_mount_point(path, rule.is_directory()),
         }
         // The rule on the root lets all that is mounted be read. Scratch and devices get theirs by path.
@@ -207,6 +220,7 @@ impl Builder<'_> {
                 own(self, if has_way_through { 0o111 } else { 0 }, Mode::ReadOnly)
             }
             Access::Deny => (Source::Staging(c_path("mask")), Mode::ReadOnly),
+            Access::Mask => (self.staging_file(self.policy.stand_in(path)), Mode::ReadOnly),
             Access::Write => (self.writable(path), Mode::Writable),
             Access::Device => (Source::Host(c_path(path)), Mode::Devices),
             Access::Read | Access::Protect | Access::Socket => {
@@ -328,12 +342,11 @@ impl Builder<'_> {
     }
 
     fn add_file(&mut self, path: &Path, contents: Vec<u8>) {
-        let contents = contents.into();
         if let Some(path) = self.prepare(path) {
+            let contents = contents.into();
             return self.made_steps.push(Step::File { path: c_path(path), mode: 0o644, contents });
         }
-        let (source, staged) = self.staging_name();
-        self.made_steps.push(Step::File { path: c_path(staged), mode: 0o644, contents });
+        let source = self.staging_file(contents);
         self.mount(source, path, Mode::ReadOnly, Rights::empty());
     }
 }

@@ -51,7 +51,10 @@ fn check_without_namespaces(policy: &Policy, setup: &Setup, host: &Host, why: &s
             give_up(policy, guarantee, &cause, ENABLE_NAMESPACES)?;
         }
     }
-    if let Some((path, rule)) = landlock::inexpressible(policy) {
+    let mut hidden = landlock::inexpressible(policy);
+    if let Some((path, rule)) = hidden
+        .find(|(path, rule)| host.no_listener || !landlock::can_be_hidden_by_supervisor(path, rule))
+    {
         let cause = format!(
             "without namespaces ({why}), {} ({}) cannot be hidden inside a writable grant",
             quoted(path),

@@ -43,8 +43,10 @@ fn add_rule(profile: &mut Profile, policy: &Policy, path: &Path, access: Access)
         Access::Write => "tree-write",
         Access::Read | Access::Protect => "tree-read",
         Access::Device => "tree-device",
-        // Nothing can be mounted, so what the host has at a scratch path is denied instead.
-        Access::Socket | Access::Scratch | Access::Empty | Access::Deny => "tree-deny",
+        // Nothing can be mounted, so what the host has at a scratch or masked path is denied instead.
+        Access::Socket | Access::Scratch | Access::Empty | Access::Mask | Access::Deny => {
+            "tree-deny"
+        }
     };
     let has_any_socket = policy.waives(Guarantee::Sockets);
     let connects = access == Access::Socket || has_any_socket && access.is_readable();

@@ -95,7 +95,7 @@ impl Tree {
             }
         }
         let config = Config::read(&recorder, &common_dir(&recorder, dir)?.join("config"))?;
-        let heeds_modes = config.get("core", "filemode") != Some("false".as_ref());
+        let heeds_modes = config.get("core.filemode") != Some("false".as_ref());
         Ok(Self { top, guarded: within, heeds_modes })
     }
 
@@ -170,7 +170,7 @@ impl Tree {
     }
 }
 
-fn is_blob(id: &[u8], contents: &[u8]) -> bool {
+pub(super) fn is_blob(id: &[u8], contents: &[u8]) -> bool {
     let header = format!("blob {}\0", contents.len());
     if id.len() == 32 {
         sha2::Sha256::new().chain_update(header).chain_update(contents).finalize()[..] == *id
@@ -180,7 +180,7 @@ fn is_blob(id: &[u8], contents: &[u8]) -> bool {
 }
 
 /// As git stores a text.
-fn without_crlf(contents: &[u8]) -> Vec<u8> {
+pub(super) fn without_crlf(contents: &[u8]) -> Vec<u8> {
     let mut text = Vec::with_capacity(contents.len());
     for &byte in contents {
         if byte == b'\n' && text.last() == Some(&b'\r') {

@@ -1,89 +1,145 @@
-//! git's config files, in the syntax of git-config(1).
+//! git's config files.
 
 use super::read;
 use crate::error::Result;
 use crate::policy::paths::Recorder;
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-#[derive(Debug, PartialEq)]
-struct Setting {
-    /// In lower case, as is the key, and without any subsection.
-    section: String,
-    key: String,
-    value: PathBuf,
+const MAX_BAD_LINES: usize = 16;
+
+#[derive(Debug)]
+pub(crate) struct Section {
+    pub name: String,
+    pub subsection: Option<Vec<u8>>,
+    pub settings: Vec<(String, PathBuf)>,
+}
+
+impl Section {
+    /// `key` as `section.key`, in lower case.
+    pub fn dotted(&self, key: &str) -> String {
+        format!("{}.{key}", self.name).to_ascii_lowercase()
+    }
 }
 
 /// The settings of one file, without those that it includes.
-pub(crate) struct Config(Vec<Setting>);
+#[derive(Debug, Default)]
+pub(crate) struct Config(pub Vec<Section>);
 
 impl Config {
     pub(crate) fn read(recorder: &Recorder, file: &Path) -> Result<Self> {
-        Ok(Self::parse(&read::text(recorder, file)?.unwrap_or_default()))
+        match read::text(recorder, file)? {
+            Some(text) => read::naming(file, Self::parse(text)),
+            None => Ok(Self::default()),
+        }
     }
 
     /// Goes on past a line that git would stop at, because the user will mend that line.
-    fn parse(text: &[u8]) -> Self {
-        let mut rest = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text);
-        let mut settings = Vec::new();
-        let mut section = String::new();
-        while let Some(&first) = rest.first() {
-            if first.is_ascii_whitespace() {
-                rest = &rest[1..];
-            } else if first == b'[' {
-                rest = &rest[1..];
-                section = take_name(&mut rest);
-                skip_subsection(&mut rest);
-            } else {
-                let key = take_name(&mut rest);
-                take_while(&mut rest, |byte| byte == b' ' || byte == b'\t');
-                if let Some(after) = rest.strip_prefix(b"=") {
-                    rest = after;
-                    let value = take_value(&mut rest);
-                    settings.push(Setting { section: section.clone(), key, value });
-                } else {
-                    take_while(&mut rest, |byte| byte != b'\n');
+    pub(crate) fn parse(mut text: Vec<u8>) -> io::Result<Self> {
+        for _ in 0..=MAX_BAD_LINES {
+            match gix_config::parse::Events::from_bytes(&text, None) {
+                Ok(events) => return Ok(Self::of(events)),
+                Err(error) => {
+                    let at = text.len().saturating_sub(error.remaining_data().len());
+                    let start = memchr::memrchr(b'\n', &text[..at]).map_or(0, |it| it + 1);
+                    let end =
+                        memchr::memchr(b'\n', &text[at..]).map_or(text.len(), |it| at + it + 1);
+                    text.drain(start..end);
                 }
             }
         }
-        Self(settings)
+        Err(io::Error::other("it is not a git config file"))
     }
 
-    /// Every value of the lower-case `key`, in any section.
-    pub(crate) fn all(&self, key: &str) -> impl Iterator<Item = &Path> {
-        self.0.iter().filter(move |it| it.key == key).map(|it| &*it.value)
+    fn of(events: gix_config::parse::Events) -> Self {
+        let origin = gix_config::file::Metadata::api();
+        let file = gix_config::File::from_parse_events_no_includes(events, origin);
+        let mut sections = Vec::new();
+        for section in file.sections() {
+            let mut settings = Vec::new();
+            for (key, mut value) in section.body() {
+                // git takes it as a C string.
+                let length = memchr::memchr(0, &value).unwrap_or(value.len());
+                value.truncate(length);
+                settings.push((key, OsString::from_vec(value.into()).into()));
+            }
+            let name = section.header().name().to_string();
+            let subsection = section.header().subsection_name().map(|it| it.to_vec());
+            sections.push(Section { name, subsection, settings });
+        }
+        Self(sections)
+    }
+
+    /// Each setting, by its lower-case `section.key`.
+    pub(crate) fn settings(&self) -> impl Iterator<Item = (String, &Path)> {
+        self.0.iter().flat_map(|section| {
+            section.settings.iter().map(|(key, value)| (section.dotted(key), &**value))
+        })
+    }
+
+    /// Every value of the lower-case `section.key`.
+    pub(crate) fn all(&self, wanted: &str) -> impl Iterator<Item = &Path> {
+        self.settings().filter(move |(key, _)| key == wanted).map(|(_, value)| value)
     }
 
     /// The value that stands.
-    pub(crate) fn get(&self, section: &str, key: &str) -> Option<&Path> {
-        self.0.iter().rfind(|it| it.section == section && it.key == key).map(|it| &*it.value)
+    pub(crate) fn get(&self, wanted: &str) -> Option<&Path> {
+        self.all(wanted).last()
     }
 
     /// The files that it includes, under any condition.
     pub(crate) fn includes(&self) -> impl Iterator<Item = &Path> {
-        let is_include =
-            |it: &&Setting| it.key == "path" && ["include", "includeif"].contains(&&*it.section);
-        self.0.iter().filter(is_include).map(|it| &*it.value)
+        self.all("include.path").chain(self.all("includeif.path"))
+    }
+
+    /// The text that git itself would write for it.
+    pub(crate) fn text(&self) -> Vec<u8> {
+        let mut text = Vec::new();
+        for section in &self.0 {
+            text.extend(format!("[{}", section.name).bytes());
+            if let Some(subsection) = &section.subsection {
+                text.extend([b" \"", &*escaped(subsection), b"\""].concat());
+            }
+            text.extend(b"]\n");
+            for (key, value) in &section.settings {
+                let value = value.as_os_str().as_bytes();
+                let is_plain =
+                    value.trim_ascii() == value && !value.iter().any(|it| b";#\r".contains(it));
+                let quote: &[u8] = if is_plain { b"" } else { b"\"" };
+                text.extend(
+                    [b"\t", key.as_bytes(), b" = ", quote, &escaped(value), quote, b"\n"].concat(),
+                );
+            }
+        }
+        text
     }
 }
 
-/// The path that the setting `value` means, if a relative one starts at `base`.
-pub(crate) fn expand(
-    recorder: &Recorder,
-    value: &Path,
-    base: &Path,
-    home: &Path,
-) -> Result<PathBuf> {
+fn escaped(text: &[u8]) -> Vec<u8> {
+    let mut escaped = Vec::new();
+    for &byte in text {
+        match byte {
+            b'\n' => escaped.extend(b"\\n"),
+            b'\t' => escaped.extend(b"\\t"),
+            b'"' | b'\\' => escaped.extend([b'\\', byte]),
+            _ => escaped.push(byte),
+        }
+    }
+    escaped
+}
+
+/// The path that the setting `value` means. It is relative if that is.
+pub(crate) fn expand(recorder: &Recorder, value: &Path, home: &Path) -> Result<PathBuf> {
     let text = value.as_os_str().as_bytes();
     let text = text.strip_prefix(b":(optional)").unwrap_or(text);
-    let Some(mut rest) = text.strip_prefix(b"~") else {
-        return Ok(base.join(OsStr::from_bytes(text)));
-    };
-    let user = take_while(&mut rest, |byte| byte != b'/');
-    take_while(&mut rest, |byte| byte == b'/');
+    let Some(rest) = text.strip_prefix(b"~") else { return Ok(OsStr::from_bytes(text).into()) };
+    let (user, rest) = rest.split_at(memchr::memchr(b'/', rest).unwrap_or(rest.len()));
     let other_home = if user.is_empty() { None } else { home_of(recorder, user)? };
-    Ok(other_home.as_deref().unwrap_or(home).join(OsStr::from_bytes(rest)))
+    let mut path = other_home.unwrap_or_else(|| home.into()).into_os_string();
+    path.push(OsStr::from_bytes(rest));
+    Ok(path.into())
 }
 
 fn home_of(recorder: &Recorder, user: &[u8]) -> Result<Option<PathBuf>> {
@@ -95,75 +151,4 @@ fn home_of(recorder: &Recorder, user: &[u8]) -> Result<Option<PathBuf>> {
         }
     }
     Ok(None)
-}
-
-fn take_while<'a>(rest: &mut &'a [u8], wanted: impl Fn(u8) -> bool) -> &'a [u8] {
-    let length = rest.iter().position(|&byte| !wanted(byte)).unwrap_or(rest.len());
-    let (taken, after) = rest.split_at(length);
-    *rest = after;
-    taken
-}
-
-fn take_name(rest: &mut &[u8]) -> String {
-    let name = take_while(rest, |byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    String::from_utf8_lossy(name).to_ascii_lowercase()
-}
-
-/// The next byte, with CRLF as a newline.
-fn take_byte(rest: &mut &[u8]) -> Option<u8> {
-    if rest.starts_with(b"\r\n") {
-        *rest = &rest[1..];
-    }
-    rest.split_off_first().copied()
-}
-
-/// Goes past the bracket that closes a section's header. A setting can follow on the same line.
-fn skip_subsection(rest: &mut &[u8]) {
-    let mut is_quoted = false;
-    while let Some(byte) = take_byte(rest) {
-        match byte {
-            b'\n' => return,
-            b']' if !is_quoted => return,
-            b'"' => is_quoted = !is_quoted,
-            b'\\' => {
-                take_byte(rest);
-            }
-            _ => {}
-        }
-    }
-}
-
-fn take_value(rest: &mut &[u8]) -> PathBuf {
-    let mut value = Vec::new();
-    // The length without the blanks at the end, which count only in quotes.
-    let mut length = 0;
-    let mut is_quoted = false;
-    while let Some(byte) = take_byte(rest) {
-        match byte {
-            b'\n' => break,
-            b'#' | b';' if !is_quoted => {
-                take_while(rest, |byte| byte != b'\n');
-                break;
-            }
-            b' ' | b'\t' | b'\r' if !is_quoted => {
-                if !value.is_empty() {
-                    value.push(byte);
-                }
-                continue;
-            }
-            b'"' => is_quoted = !is_quoted,
-            b'\\' => match take_byte(rest) {
-                None | Some(b'\n') => {}
-                Some(b'n') => value.push(b'\n'),
-                Some(b't') => value.push(b'\t'),
-                Some(b'b') => value.push(8),
-                Some(other) => value.push(other),
-            },
-            _ => value.push(byte),
-        }
-        length = value.len();
-    }
-    // git takes it as a C string.
-    value.truncate(memchr::memchr(0, &value[..length]).unwrap_or(length));
-    OsString::from_vec(value).into()
 }

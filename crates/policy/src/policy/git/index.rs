@@ -120,22 +120,31 @@ pub(crate) fn inspect<T>(
     Ok(look(index))
 }
 
-/// The paths of the submodules in the index of the git directory `dir`.
-pub(crate) fn submodules(recorder: &Recorder, cache: Cache, dir: &Path) -> Result<Vec<PathBuf>> {
+/// What `compute` makes of the index of the git directory `dir`, or nothing if there is none. It is
+/// remembered by `topic`, so that a launch does not cost more in a larger checkout.
+pub(super) fn remembered(
+    recorder: &Recorder,
+    cache: Cache,
+    dir: &Path,
+    topic: &[u8],
+    compute: impl Fn(&[Entry]) -> Vec<u8>,
+) -> Result<Vec<u8>> {
     let path = dir.join("index");
     let Some(file) = read::open(recorder, &path)? else { return Ok(Vec::new()) };
-    let list = || {
-        inspect(recorder, dir, &file, |index| {
-            let submodules = index.entries.into_iter().filter(Entry::is_submodule);
-            Vec::from_iter(submodules.map(|entry| entry.path)).join(&0)
-        })
-    };
-    // Remembered, so that a launch does not cost more in a larger checkout.
-    let listed = match cache.get_or_compute("gitlinks", dir, &file, list) {
-        Ok((listed, _)) => listed,
+    let list = || inspect(recorder, dir, &file, |index| compute(&index.entries));
+    match cache.get_or_compute(topic, dir, &file, list) {
+        Ok((listed, _)) => Ok(listed),
         // The host's git may have replaced it meanwhile.
-        Err(_) => read::naming(&path, list())?,
-    };
+        Err(_) => read::naming(&path, list()),
+    }
+}
+
+/// The paths of the submodules in the index of the git directory `dir`.
+pub(crate) fn submodules(recorder: &Recorder, cache: Cache, dir: &Path) -> Result<Vec<PathBuf>> {
+    let listed = remembered(recorder, cache, dir, b"gitlinks", |entries| {
+        let submodules = entries.iter().filter(|entry| entry.is_submodule());
+        Vec::from_iter(submodules.map(|entry| &*entry.path)).join(&0)
+    })?;
     let paths = listed.split(|&byte| byte == 0).filter(|path| !path.is_empty());
     Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
 }

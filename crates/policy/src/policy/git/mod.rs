@@ -2,33 +2,36 @@
 
 mod check;
 mod check_index;
+pub(super) mod committed;
 mod config;
+pub(super) mod disarm;
 mod index;
 pub mod names;
+mod obeyed;
 mod objection;
-mod read;
+pub(super) mod protect;
+pub(super) mod read;
 
 pub use check::check;
+pub use disarm::harmless as harmless_config;
 pub use names::GitWrite;
 pub use read::MAX_BYTES;
 
 use super::Policy;
 use super::files::Access;
 use super::grants::Grants;
-use super::paths::Recorder;
+use super::paths::{Recorder, parents};
 use crate::error::{ErrorKind, Result};
 use crate::profile::{GitAccess, Origin};
 use crate::text::quoted;
 use config::Config;
 use read::{entries, pointed_at, real_or_closed};
-use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
-const MAX_TREES: usize = 1024;
-const MAX_INCLUDES: usize = 1024;
-const SUBMODULE: &str = "a git submodule's pointer";
-const GIT_DIRECTORY: &str = "the git directory";
+pub(super) const GIT_DIRECTORY: &str = "the git directory";
+const CHECKOUT: &str = "the rest of the checkout";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GitDir {
@@ -40,7 +43,12 @@ pub struct GitDir {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Git {
     pub access: GitAccess,
+    /// The innermost come first.
     pub dirs: Vec<GitDir>,
+    /// The top of the working directory's own working tree.
+    pub top: Option<PathBuf>,
+    /// The git directory that has its config.
+    pub common: Option<PathBuf>,
     /// The real paths of what git obeys. In a tree that is read-only they get no rule of their own.
     pub obeyed: Vec<PathBuf>,
 }
@@ -53,116 +61,46 @@ pub struct Guarded {
 }
 
 impl Git {
-    /// Finds the repository of `cwd`, and adds the rules that it needs.
+    /// Finds the repository of the working directory, and grants what reading it needs. If it
+    /// `sees_checkout`, that may be a repository above.
     pub(super) fn discover(
         access: GitAccess,
-        cwd: &Path,
-        home: &Path,
+        sees_checkout: bool,
         grants: &mut Grants,
     ) -> Result<Self> {
-        let recorder = grants.recorder;
+        let (recorder, cwd) = (grants.recorder, grants.cwd);
         let mut git = Self { access, ..Self::default() };
-        let dot_git = cwd.join(".git");
-        let Ok(meta) = recorder.reading(&dot_git).symlink_metadata() else { return Ok(git) };
         if access == GitAccess::None {
             return Ok(git);
         }
-        let own =
-            if meta.is_dir() { Some(dot_git.clone()) } else { git_dir_at(recorder, &dot_git)? };
-        if meta.is_dir() {
-            git.dirs.push(GitDir { path: dot_git, has_worktree: true });
-        } else if let Some(own) = &own {
-            grants.add(own, Access::Protect, Origin::implied(GIT_DIRECTORY), true)?;
-            if !grants.is_untrusted(own)
-                && let Some(common) = vouching_repository(recorder, own, cwd)?
-            {
-                open_repository(&common, cwd, grants)?;
-                git.dirs.push(GitDir { has_worktree: true, path: own.clone() });
-                if common != *own {
-                    git.dirs.push(GitDir { path: common, has_worktree: false });
-                }
+        let Some(top) = enclosing_trees(recorder, cwd).next() else { return Ok(git) };
+        if top != cwd && !grants.is_granted(top) {
+            if !sees_checkout || !is_checkout_of(top, grants) {
+                return Ok(git);
             }
+            grants.add(top, Access::Read, Origin::implied(CHECKOUT), true)?;
         }
-        git.protect_trees(cwd, own, home, grants)?;
-        // The innermost directory that holds a path is the one that it belongs to.
-        git.dirs.sort_by(|a, b| b.path.cmp(&a.path));
+        git.top = Some(top.into());
+        let dot_git = top.join(".git");
+        if dot_git.symlink_metadata().is_ok_and(|meta| meta.is_dir()) {
+            git.add_dir(GitDir { path: dot_git.clone(), has_worktree: true });
+            git.common = Some(dot_git);
+        } else if let Some(own) = git_dir_at(recorder, &dot_git)?
+            && !grants.is_untrusted(&own)
+            && let Some(common) = vouching_repository(recorder, &own, top)?
+        {
+            open_repository(&common, cwd, grants)?;
+            git.add_dir(GitDir { has_worktree: true, path: own });
+            git.add_dir(GitDir { path: common.clone(), has_worktree: false });
+            git.common = Some(common);
+        }
         Ok(git)
     }
 
-    /// Protects what git obeys in the working tree at `top`, whose git directory is `own`, and in
-    /// those nested in it. The host's git obeys a directory even if the run is not given it.
-    fn protect_trees(
-        &mut self,
-        top: &Path,
-        own: Option<PathBuf>,
-        home: &Path,
-        grants: &mut Grants,
-    ) -> Result<()> {
-        let recorder = grants.recorder;
-        let mut trees = vec![(top.to_owned(), own.clone())];
-        // Linked worktrees are often kept inside the main one.
-        if let Some(own) = &own {
-            for linked in entries(recorder, &common_dir(recorder, own)?.join("worktrees"))? {
-                let Some(pointer) = pointed_at(recorder, &linked.path().join("gitdir"))? else {
-                    continue;
-                };
-                self.protect(grants, &pointer, "a git worktree's pointer")?;
-                let tree = pointer.parent().filter(|&tree| tree != top && tree.starts_with(top));
-                trees.extend(tree.map(|tree| (tree.to_owned(), Some(linked.path()))));
-            }
+    fn add_dir(&mut self, dir: GitDir) {
+        if let Err(at) = self.dirs.binary_search_by(|it| dir.path.cmp(&it.path)) {
+            self.dirs.insert(at, dir);
         }
-        for _ in 0..=MAX_TREES {
-            let Some((tree, dir)) = trees.pop() else { return Ok(()) };
-            let list = tree.join(".gitmodules");
-            let mut paths: BTreeSet<_> =
-                Config::read(recorder, &list)?.all("path").map(Path::to_owned).collect();
-            if !paths.is_empty() {
-                self.protect(grants, &list, SUBMODULE)?;
-            }
-            if let Some(dir) = &dir {
-                for path in hooks_and_includes(recorder, dir, &tree, home)? {
-                    self.protect(grants, &path, "git's hooks and config")?;
-                }
-                // It is the index that makes git enter a directory, listed or not.
-                paths.extend(index::submodules(recorder, grants.caller.cache, dir)?);
-            }
-            for path in paths.iter().filter(|path| can_be_submodule(path)) {
-                let submodule = tree.join(path);
-                if recorder.reading(&submodule.join(".git")).symlink_metadata().is_ok() {
-                    let dir = self.add_submodule(&submodule, grants)?;
-                    trees.push((submodule, dir));
-                } else {
-                    // Not checked out. A repository planted here would be entered by git.
-                    self.protect(grants, &submodule, SUBMODULE)?;
-                }
-            }
-        }
-        Err(ErrorKind::Policy.because(format!(
-            "the repository has more than {MAX_TREES} submodules and worktrees to protect"
-        )))
-    }
-
-    /// Protects the submodule that is checked out at `tree`, and returns its git directory.
-    fn add_submodule(&mut self, tree: &Path, grants: &mut Grants) -> Result<Option<PathBuf>> {
-        let recorder = grants.recorder;
-        let dot_git = tree.join(".git");
-        self.protect(grants, &dot_git, SUBMODULE)?;
-        let Some(own) = git_dir_at(recorder, &dot_git)? else { return Ok(None) };
-        self.protect(grants, &own, GIT_DIRECTORY)?;
-        // A run could have pointed at a part of a git directory, where names mean something else.
-        let is_absorbed = self.dirs.iter().any(|dir| own.starts_with(dir.path.join("modules")))
-            && configured_tree(recorder, &own)?.is_some_and(|it| it == tree);
-        if own == dot_git || is_absorbed {
-            self.dirs.push(GitDir { path: own.clone(), has_worktree: true });
-        }
-        Ok(Some(own))
-    }
-
-    fn protect(&mut self, grants: &mut Grants, path: &Path, reason: &'static str) -> Result<()> {
-        if self.access == GitAccess::Commit {
-            self.obeyed.extend(real_or_closed(grants.recorder, path));
-        }
-        grants.add(path, Access::Protect, Origin::implied(reason), false)
     }
 
     /// The git directory that the real path `path` is in.
@@ -189,34 +127,43 @@ impl Policy {
     /// What the run must not have the host's git read or write for it in the working tree.
     pub fn git_guarded(&self) -> Vec<Guarded> {
         let files = &self.files;
-        let narrower = files.below(&self.cwd).filter(|(_, rule)| rule.access != Access::Write);
+        let top = self.git.top.as_ref().unwrap_or(&self.cwd);
+        let trees = Vec::from_iter(files.writable_roots().chain([top]));
+        let is_inside =
+            |path: &Path| trees.iter().any(|tree| path.starts_with(tree) && path != *tree);
+        let narrower = files.rules.iter().filter(|(_, rule)| rule.access != Access::Write);
         let absent = files.absent.iter().filter(|(_, rule)| !rule.origin.is_built_in());
         let mut guarded = Vec::new();
         for (path, rule) in narrower.chain(absent.map(|(path, rule)| (path, rule))) {
             guarded.push(Guarded { path: path.clone(), is_readable: rule.access.is_readable() });
         }
-        for path in files.fixed_links.iter().chain(&self.git.obeyed) {
+        for path in
+            files.fixed_links.iter().chain(&self.git.obeyed).chain(&self.project.baseline.absent)
+        {
             guarded.push(Guarded { path: path.clone(), is_readable: files.is_readable(path) });
         }
-        guarded.retain(|guard| guard.path.starts_with(&self.cwd) && guard.path != self.cwd);
+        guarded.retain(|guard| is_inside(&guard.path));
         // `core.worktree` can name any directory.
         for dir in self.git.dirs.iter().filter(|dir| dir.has_worktree) {
             if let Ok(path) = working_tree(&Recorder::default(), &dir.path)
                 && !(path.starts_with(&self.cwd) && files.is_readable(&path))
+                && !files.is_writable(&path)
             {
-                guarded.push(Guarded { path, is_readable: false });
+                guarded.push(Guarded { is_readable: path == *top, path });
             }
         }
         guarded
     }
 
-    /// The repository's `info/exclude` with the denied paths added. git cannot read those, and
-    /// `git add -A` would stop at the first.
+    /// The repository's `info/exclude` with the hidden paths added. `git add -A` would stop at a
+    /// denied file, and take a stand-in for the real one.
     pub fn git_excludes(&self) -> Option<(PathBuf, Vec<u8>)> {
-        let denied = self.files.below(&self.cwd).filter(|(_, rule)| rule.access == Access::Deny);
-        let names: Vec<&Path> =
-            denied.filter_map(|(path, _)| path.strip_prefix(&self.cwd).ok()).collect();
-        let file = self.git.dirs.last().filter(|_| !names.is_empty())?.path.join("info/exclude");
+        let top = self.git.top.as_ref()?;
+        let is_hidden = |rule: &super::Rule| matches!(rule.access, Access::Deny | Access::Mask);
+        let hidden = self.files.below(top).filter(|(_, rule)| is_hidden(rule));
+        let names = hidden.filter_map(|(path, _)| path.strip_prefix(top).ok());
+        let names = Vec::from_iter(names.filter(|name| !name.starts_with(".git")));
+        let file = self.git.common.as_ref().filter(|_| !names.is_empty())?.join("info/exclude");
         let is_read_only = matches!(self.files.access(&file), Some(Access::Read | Access::Protect));
         if !is_read_only || file.canonicalize().ok()? != file {
             return None;
@@ -237,6 +184,17 @@ impl Policy {
         }
         text.push(b'\n');
         Some((file, text))
+    }
+
+    /// The checkout that the run can read around its working directory, and not write.
+    pub fn read_only_checkout(&self) -> Option<&Path> {
+        let top = self.git.top.as_deref()?;
+        self.files.rules.get(top)?.origin.is_implied_by(CHECKOUT).then_some(top)
+    }
+
+    /// The way from the working directory up to `dir`, which is above it.
+    pub fn relative(&self, dir: &Path) -> PathBuf {
+        self.cwd.strip_prefix(dir).map_or(dir.into(), |below| below.iter().map(|_| "..").collect())
     }
 
     /// What git must take for the user's config, if the real one is closed to the run. Where
@@ -263,9 +221,34 @@ fn open_repository(common: &Path, cwd: &Path, grants: &mut Grants) -> Result<()>
     Ok(())
 }
 
-fn can_be_submodule(path: &Path) -> bool {
-    let is_name = |part| matches!(part, Component::Normal(name) if name != ".git");
-    !path.as_os_str().is_empty() && path.components().all(is_name)
+/// `dir` and the directories above it that have a `.git`, the nearest first.
+pub(super) fn enclosing_trees<'a>(
+    recorder: &Recorder,
+    dir: &'a Path,
+) -> impl Iterator<Item = &'a Path> {
+    let mut resolver = recorder.resolver();
+    parents(dir).filter(move |dir| {
+        resolver
+            .resolve(&dir.join(".git"))
+            .is_ok_and(|at| at.node.is_some() || !at.links.is_empty())
+    })
+}
+
+/// Whether the working directory is a tracked part of the project at `top`.
+fn is_checkout_of(top: &Path, grants: &Grants) -> bool {
+    let (recorder, caller) = (grants.recorder, grants.caller);
+    let owner = |dir: &Path| dir.metadata().ok().map(|meta| meta.uid());
+    let (Ok(Some(dir)), Ok(inside)) =
+        (git_dir_at(recorder, &top.join(".git")), grants.cwd.strip_prefix(top))
+    else {
+        return false;
+    };
+    caller.can_be_workspace(top)
+        && !super::homes::could_be_lived_in(top, &mut recorder.resolver())
+        // Anyone can make a repository in a directory such as /tmp.
+        && owner(top) == owner(grants.cwd)
+        && owner(&dir) == owner(grants.cwd)
+        && committed::is_tracked(recorder, caller.cache, &dir, inside)
 }
 
 /// The real path of the git directory that `dot_git` is, links to or points at.
@@ -285,13 +268,13 @@ fn common_dir(recorder: &Recorder, dir: &Path) -> Result<PathBuf> {
 /// The length of an object's id in the git directory `dir`.
 fn hash_len(recorder: &Recorder, dir: &Path) -> Result<usize> {
     let config = Config::read(recorder, &common_dir(recorder, dir)?.join("config"))?;
-    Ok(if config.get("extensions", "objectformat") == Some("sha256".as_ref()) { 32 } else { 20 })
+    Ok(if config.get("extensions.objectformat") == Some("sha256".as_ref()) { 32 } else { 20 })
 }
 
 /// The real path that `core.worktree` names in the git directory `dir`.
 fn configured_tree(recorder: &Recorder, dir: &Path) -> Result<Option<PathBuf>> {
     for name in ["config.worktree", "config"] {
-        if let Some(tree) = Config::read(recorder, &dir.join(name))?.get("core", "worktree") {
+        if let Some(tree) = Config::read(recorder, &dir.join(name))?.get("core.worktree") {
             return Ok(real_or_closed(recorder, &dir.join(tree)));
         }
     }
@@ -310,54 +293,6 @@ fn working_tree(recorder: &Recorder, dir: &Path) -> Result<PathBuf> {
         Some(tree) if dot_git.ends_with(".git") => Ok(tree.to_owned()),
         _ => Err(ErrorKind::Policy.because(format!("{} has no working tree", quoted(dir)))),
     }
-}
-
-/// The hooks and config that the git directory `dir`, of the working tree `tree`, keeps elsewhere.
-fn hooks_and_includes(
-    recorder: &Recorder,
-    dir: &Path,
-    tree: &Path,
-    home: &Path,
-) -> Result<Vec<PathBuf>> {
-    let common = common_dir(recorder, dir)?;
-    let mut pending = vec![common.join("config"), dir.join("config.worktree")];
-    let mut hooks = vec![common.join("hooks")];
-    let mut named = Vec::new();
-    let mut seen = BTreeSet::new();
-    while let Some(file) = pending.pop() {
-        let Some(real) = real_or_closed(recorder, &file) else { continue };
-        named.push(file.clone());
-        // An include starts beside the name that its file was given by, even if that is a link.
-        let beside =
-            file.parent().and_then(|dir| real_or_closed(recorder, dir)).unwrap_or_default();
-        if !seen.insert((real, beside.clone())) {
-            continue;
-        }
-        if seen.len() > MAX_INCLUDES {
-            return Err(ErrorKind::Policy.because(format!(
-                "the git config in {} includes more than {MAX_INCLUDES} files to protect",
-                quoted(&common)
-            )));
-        }
-        let config = Config::read(recorder, &file)?;
-        for path in config.all("hookspath") {
-            hooks.push(config::expand(recorder, path, tree, home)?);
-        }
-        for path in config.includes() {
-            pending.push(config::expand(recorder, path, &beside, home)?);
-        }
-    }
-    for dir in hooks {
-        for entry in entries(recorder, &dir)? {
-            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
-                named.push(entry.path());
-            }
-        }
-        named.push(dir);
-    }
-    let is_elsewhere = |real: PathBuf| !real.starts_with(&common) && !tree.starts_with(&real);
-    named.retain(|path| real_or_closed(recorder, path).is_some_and(is_elsewhere));
-    Ok(named)
 }
 
 /// The repository that `own` belongs to, if `own` points back at `worktree`. A run can write the

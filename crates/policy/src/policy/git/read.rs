@@ -52,6 +52,32 @@ pub(crate) fn open(recorder: &Recorder, path: &Path) -> Result<Option<File>> {
     }
 }
 
+/// The file at the real path `path`. A run that puts a link on the way must not have us read
+/// another file for it.
+pub(crate) fn open_real(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    #[cfg(target_os = "linux")]
+    let file = rustix::fs::openat2(
+        rustix::fs::CWD,
+        path,
+        flags,
+        Mode::empty(),
+        rustix::fs::ResolveFlags::NO_SYMLINKS,
+    );
+    #[cfg(not(target_os = "linux"))]
+    let file = rustix::fs::open(
+        path,
+        flags | OFlags::from_bits_retain(libc::O_NOFOLLOW_ANY as u32),
+        Mode::empty(),
+    );
+    let file = File::from(file?);
+    if file.metadata()?.is_file() {
+        Ok(file)
+    } else {
+        Err(io::Error::other("it is not a regular file"))
+    }
+}
+
 /// The rest of `file`, which must be no longer than `most`.
 pub(crate) fn contents(file: &File, most: u64) -> io::Result<Vec<u8>> {
     let too_large = || io::Error::other(format!("it is larger than {} MiB", most >> 20));

@@ -25,7 +25,7 @@ impl Grants<'_> {
             let cause = "the path is empty, or has a space before or after it";
             return Err(ErrorKind::Policy.because(format!("{origin}: {cause}")));
         }
-        let restricts = matches!(access, Access::Deny | Access::Protect);
+        let restricts = access.restricts();
         let literal = self.caller.absolute(entry, self.cwd);
         if !optional && !restricts {
             return Ok(vec![literal]);
@@ -85,6 +85,9 @@ impl Grants<'_> {
         let mut paths = Vec::new();
         for base in bases {
             if is_glob(rest.as_os_str()) {
+                if restricts && !origin.is_built_in() {
+                    self.globs.push((base.clone(), rest.into()));
+                }
                 let found = self.globber.expand(&base, rest);
                 paths.extend(found.or_refuse(ErrorKind::Policy, origin)?);
             } else {

@@ -11,7 +11,7 @@ use super::paths::{Kind, Recorder, Resolved, Resolver, is_glob, is_within};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::profile::{Layer, Origin};
 use crate::text::quoted;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 struct Wanted {
@@ -40,10 +40,10 @@ impl Wanted {
             _ if self.at.path.as_os_str() == "/dev" && self.access != Deny => {
                 Some("is the run's own; name the devices in it that you mean")
             }
-            (Deny | Protect, _) | (Scratch, None | Some(Directory)) => None,
+            (Deny | Mask | Protect, _) | (Scratch, None | Some(Directory)) => None,
             (Scratch, _) => Some("is not a directory"),
             (_, None) if is_glob(self.at.path.as_os_str()) => Some(
-                "does not exist; globs work only in `deny`, `protect` and [filesystem.optional]",
+                "does not exist; globs work only in `deny`, `mask`, `protect` and [filesystem.optional]",
             ),
             (_, None) => Some("does not exist; create it, or list it in [filesystem.optional]"),
             (Device, Some(Kind::Device | Directory)) | (Socket, Some(Kind::Socket)) => None,
@@ -61,7 +61,7 @@ impl Wanted {
 /// Collects what is asked for, then settles it into [`Files`](super::Files).
 pub(crate) struct Grants<'a> {
     pub caller: &'a Caller,
-    cwd: &'a Path,
+    pub cwd: &'a Path,
     pub recorder: &'a Recorder,
     resolver: Resolver,
     globber: Globber,
@@ -69,6 +69,9 @@ pub(crate) struct Grants<'a> {
     /// Trees where a run, this one or an earlier one, may have planted a link.
     untrusted: WritableTrees<'a>,
     unmatched: Vec<Origin>,
+    /// Where each glob of the entry that is being expanded starts, and the rest of it.
+    globs: Vec<(PathBuf, PathBuf)>,
+    patterns: Vec<(glob::Pattern, Rule)>,
     /// Paths that no rule may leave more open than this.
     reserved: Vec<Wanted>,
 }
@@ -86,6 +89,8 @@ impl<'a> Grants<'a> {
             wanted: Vec::with_capacity(128),
             untrusted,
             unmatched: Vec::new(),
+            globs: Vec::new(),
+            patterns: Vec::new(),
             reserved: Vec::new(),
         }
     }
@@ -102,6 +107,7 @@ impl<'a> Grants<'a> {
             ("filesystem.write", Access::Write, &listed.write),
             ("filesystem.protect", Access::Protect, &listed.protect),
             ("filesystem.deny", Access::Deny, &listed.deny),
+            ("filesystem.mask", Access::Mask, &listed.mask),
             ("filesystem.scratch", Access::Scratch, &listed.scratch),
             ("filesystem.devices", Access::Device, &listed.devices),
             ("filesystem.sockets", Access::Socket, &listed.sockets),
@@ -120,9 +126,35 @@ impl<'a> Grants<'a> {
                 for path in self.expand(entry, access, optional, &origin)?.into_iter().chain(real) {
                     self.add(&path, access, origin.clone(), optional)?;
                 }
+                for (base, glob) in std::mem::take(&mut self.globs) {
+                    self.add_pattern(&base, &glob, access, &origin);
+                }
             }
         }
         Ok(())
+    }
+
+    /// Keeps a glob that starts at `base`, for the files that come to match it during a run.
+    fn add_pattern(&mut self, base: &Path, glob: &Path, access: Access, origin: &Origin) {
+        let literal = glob.iter().take_while(|part| !is_glob(part));
+        let Some(start) = self.look_up(&base.join(PathBuf::from_iter(literal.clone()))) else {
+            return;
+        };
+        let start = glob::Pattern::escape(&start.path.to_string_lossy());
+        let whole = Path::new(&start).join(PathBuf::from_iter(glob.iter().skip(literal.count())));
+        let rule = Rule { access, origin: origin.clone(), node: None };
+        self.patterns.extend(super::patterns::compile(whole.as_os_str()).map(|it| (it, rule)));
+    }
+
+    pub(crate) fn look_up(&mut self, path: &Path) -> Option<Resolved> {
+        self.resolver.resolve(path).ok()
+    }
+
+    /// Whether the user has granted the directory `dir` or one above it.
+    pub(crate) fn is_granted(&self, dir: &Path) -> bool {
+        let mut grants =
+            self.wanted.iter().filter(|it| matches!(it.access, Access::Read | Access::Write));
+        grants.any(|it| !it.origin.is_built_in() && is_within(dir, &it.at.path))
     }
 
     /// Denies the credential stores of each other home that a grant would show.
@@ -158,7 +190,7 @@ impl<'a> Grants<'a> {
         origin: Origin,
         optional: bool,
     ) -> Result<()> {
-        let restricts = matches!(access, Access::Deny | Access::Protect);
+        let restricts = access.restricts();
         let at = match self.resolver.resolve(path) {
             Ok(at) => at,
             Err(_) if optional || restricts && !could_be_opened_up(path) => return Ok(()),
@@ -168,15 +200,8 @@ impl<'a> Grants<'a> {
         if optional && at.node.is_none() && access != Access::Scratch {
             return Ok(());
         }
-        // A directory called `.env` is often a Python environment rather than secrets.
-        let is_default =
-            access == Access::Deny && origin.is_built_in() && at.path.parent() == Some(self.cwd);
-        if is_default
-            && at.node.is_some_and(|node| node.kind == Kind::Directory)
-            && at.path.ends_with(".env")
-            && self.recorder.reading(&at.path.join("pyvenv.cfg")).exists()
-        {
-            return Ok(());
+        if access == Access::Mask && at.node.is_some_and(|node| node.kind == Kind::Directory) {
+            return self.mask_directory(path, &at.path, origin);
         }
         let wanted = Wanted { at, access, origin, optional };
         match wanted.misfit() {
@@ -186,6 +211,20 @@ impl<'a> Grants<'a> {
             None => {}
         }
         self.wanted.push(wanted);
+        Ok(())
+    }
+
+    /// Masks each file in the directory at `path`, which is really at `real`.
+    fn mask_directory(&mut self, path: &Path, real: &Path, origin: Origin) -> Result<()> {
+        let all = Path::new("**/*");
+        self.add(path, Access::Protect, origin.clone(), false)?;
+        self.add_pattern(real, all, Access::Mask, &origin);
+        let doing = format_args!("{origin}: {}", quoted(real));
+        for file in self.globber.expand(real, all).or_refuse(ErrorKind::Policy, doing)? {
+            if file.symlink_metadata().is_ok_and(|meta| !meta.is_dir() && !meta.is_symlink()) {
+                self.add(&file, Access::Mask, origin.clone(), false)?;
+            }
+        }
         Ok(())
     }
 
@@ -208,8 +247,9 @@ impl<'a> Grants<'a> {
         Ok(())
     }
 
-    /// Forgets every `deny` and `protect`.
+    /// Forgets every `deny`, `mask` and `protect`.
     pub(crate) fn drop_restrictions(&mut self) {
-        self.wanted.retain(|wanted| !matches!(wanted.access, Access::Deny | Access::Protect));
+        self.wanted.retain(|wanted| !wanted.access.restricts());
+        self.patterns.clear();
     }
 }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 const WHOLE: &str = "the grant of /";
 
 impl Grants<'_> {
-    pub(crate) fn settle(mut self) -> Result<Files> {
+    pub(crate) fn settle(&mut self) -> Result<Files> {
         let mut files =
             Files { unmatched: std::mem::take(&mut self.unmatched), ..Files::default() };
         let mut protected = Vec::new();
@@ -21,7 +21,7 @@ impl Grants<'_> {
         self.wanted.sort_by_key(|wanted| wanted.at.path.as_os_str() == "/");
         for wanted in std::mem::take(&mut self.wanted) {
             match wanted.access {
-                Access::Protect => protected.push(wanted),
+                Access::Protect | Access::Mask => protected.push(wanted),
                 Access::Deny => restrict(&mut files, wanted),
                 _ if self.planted_link(&wanted).is_some() => diverted.push(wanted),
                 Access::Scratch => scratch.push(wanted),
@@ -64,7 +64,21 @@ impl Grants<'_> {
             reserve(&mut files, wanted, self.recorder);
         }
         self.add_empty_directories(&mut files);
+        files.patterns.append(&mut self.patterns);
         Ok(files)
+    }
+
+    /// Adds to `files` the restrictions that have been asked for since it was settled.
+    pub(crate) fn settle_restrictions(&mut self, files: &mut Files) {
+        for wanted in self.wanted.drain(..) {
+            restrict(files, wanted);
+        }
+        files.patterns.append(&mut self.patterns);
+    }
+
+    /// Whether `rule` is for a directory at the top, and comes of a grant of `/`.
+    pub(crate) fn is_part_of_root(rule: &Rule) -> bool {
+        rule.origin.is_implied_by(WHOLE)
     }
 
     /// Whether `dir` is there only because stockade made its own directory in it.
@@ -127,14 +141,24 @@ fn grant(files: &mut Files, wanted: Wanted, recorder: &Recorder) -> Result<()> {
 
 fn restrict(files: &mut Files, wanted: Wanted) {
     let rule = wanted.rule();
-    if rule.node.is_none() {
-        files.absent.push((wanted.at.path, rule));
-        return;
+    let path = wanted.at.path;
+    // What is protected must not be made later by turning a link aside.
+    if rule.node.is_some() || rule.access == Access::Protect && !rule.origin.is_protect() {
+        files.fixed_links.extend(wanted.at.links.into_iter().map(|(link, _)| link));
     }
-    files.fixed_links.extend(wanted.at.links.into_iter().map(|(link, _)| link));
-    // Protecting a path does not grant it.
-    if rule.access == Access::Deny || files.is_writable(&wanted.at.path) {
-        files.add(wanted.at.path, rule);
+    if rule.node.is_none() {
+        return files.absent.push((path, rule));
+    }
+    let standing = files.rules.get(&path);
+    let is_asked_for = standing.is_some_and(|it| !it.origin.is_built_in());
+    let is_only_protected = standing.is_some_and(|it| it.origin.is_protect());
+    // Restricting a path does not grant it.
+    match rule.access {
+        Access::Protect if !files.is_writable(&path) => {}
+        Access::Protect if is_asked_for && rule.origin.is_built_in() => files.overridden.push(path),
+        Access::Mask if !files.is_readable(&path) => {}
+        Access::Mask if is_only_protected => files.rules.insert(path, rule),
+        _ => files.add(path, rule),
     }
 }
 

@@ -1,0 +1,83 @@
+//! Files in writable grants that have another name elsewhere, as those from a package store do. A
+//! write to one would change the other.
+
+use super::listing::Found;
+use super::tree::Finding;
+use crate::policy::Files;
+use std::collections::{BTreeSet, HashMap};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// Up to this much is copied, once. More than that is made read-only instead.
+const MOST_COPIED_BYTES: u64 = 1 << 30;
+/// Each costs a mount.
+const MOST_PROTECTED: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Shared {
+    /// The names of each file that is to be replaced by a copy of itself.
+    pub to_copy: Vec<Vec<PathBuf>>,
+    pub to_protect: BTreeSet<PathBuf>,
+}
+
+pub(super) fn find(findings: &[Finding], files: &Files) -> Shared {
+    let mut by_file = HashMap::<_, (u64, u64, Vec<&Path>), foldhash::fast::RandomState>::default();
+    for (path, found) in findings {
+        if let Found::HardLink { device, inode, links, size } = *found {
+            by_file.entry((device, inode)).or_insert((links, size, Vec::new())).2.push(path);
+        }
+    }
+    let is_all_writable = |path: &&Path| files.is_writable(path) && files.rules.get(path).is_none();
+    let mut shared = Vec::new();
+    for (links, size, mut names) in by_file.into_values() {
+        names.retain(is_all_writable);
+        if !names.is_empty() && (names.len() as u64) < links {
+            shared.push((names, size));
+        }
+    }
+    shared.sort();
+    let is_too_much = shared.iter().map(|(_, size)| size).sum::<u64>() > MOST_COPIED_BYTES;
+    let mut found = Shared::default();
+    let own = rustix::process::geteuid();
+    for (names, _) in shared {
+        if is_too_much {
+            found.to_protect.extend(names.into_iter().map(Path::to_owned));
+            continue;
+        }
+        // The other name may have gone since.
+        let Ok(meta) = names[0].symlink_metadata() else { continue };
+        let is_own = meta.uid() == own.as_raw();
+        let may = |path: &Path, access| rustix::fs::access(path, access).is_ok();
+        let can_be_replaced = |name: &&Path| {
+            name.parent().is_some_and(|dir| may(dir, rustix::fs::Access::WRITE_OK))
+                && may(name, rustix::fs::Access::READ_OK)
+        };
+        let names = names.into_iter();
+        if meta.nlink() <= names.len() as u64 {
+            continue;
+        } else if (is_own || own.is_root()) && names.clone().all(|it| can_be_replaced(&it)) {
+            found.to_copy.push(names.map(Path::to_owned).collect());
+        } else {
+            let is_open = |name: &&Path| is_own || may(name, rustix::fs::Access::WRITE_OK);
+            found.to_protect.extend(names.filter(is_open).map(Path::to_owned));
+        }
+    }
+    found.to_protect = gathered(found.to_protect, files);
+    found
+}
+
+/// The directories that hold `paths`, as deep as leaves few enough of them. No grant is among them.
+fn gathered(mut paths: BTreeSet<PathBuf>, files: &Files) -> BTreeSet<PathBuf> {
+    let mut depth = paths.iter().map(|path| path.iter().count()).max().unwrap_or(0);
+    while paths.len() > MOST_PROTECTED && depth > 1 {
+        depth -= 1;
+        let lift = |path: PathBuf| match path.parent() {
+            Some(dir) if path.iter().count() > depth && files.rules.get(dir).is_none() => {
+                dir.to_owned()
+            }
+            _ => path,
+        };
+        paths = paths.into_iter().map(lift).collect();
+    }
+    paths
+}
