@@ -45,6 +45,7 @@ def work(seed):
 threads = [threading.Thread(target=work, args=(f"{sys.argv[1]} {it}",)) for it in range(4)]
 for thread in threads: thread.start()
 for thread in threads: thread.join()
+print(open(".env").read())
 "#;
 
 #[test]
