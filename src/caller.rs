@@ -49,6 +49,13 @@ fn prune_cache(dir: &Path) -> io::Result<()> {
 pub fn prepare_host(policy: &Policy) -> Result<bool> {
     let project = &policy.project;
     make_own_files(policy)?;
+    for home in &policy.git.homes {
+        let doing = format_args!(
+            "cannot make {}, where git's private state is kept; set XDG_STATE_HOME",
+            quoted(&home.dir)
+        );
+        stockade_git::private::make_places(home).or_refuse(ErrorKind::Setup, doing)?;
+    }
     // Where there is nowhere to keep the list, a profile is still safe from the runs that name it.
     let _ = remember_profiles(&project.new_profiles);
     // A layer gives a run its own copy of whatever it writes.

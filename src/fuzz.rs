@@ -13,7 +13,7 @@ pub struct Target {
     pub seeds: &'static [&'static [u8]],
 }
 
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 8] = [
     Target {
         name: "profile",
         accepts: profile,
@@ -43,6 +43,7 @@ pub const TARGETS: [Target; 7] = [
             b"\x16\x03\x01\0\x39\x01\0\0\x35\x03\x03aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa\0\0\x02\x13\x01\x01\0\0\x0a\0\0\0\x06\0\x04\0\0\x01a",
         ],
     },
+    Target { name: "reftable", accepts: |input| stockade_policy::git::reftable::parse(input).is_some(), seeds: &[include_bytes!("fuzz/table.ref")] },
     Target { name: "settings", accepts: settings, seeds: &[b"_auth=S", b"u = 'https://a:b@example.com/t/123456789/c'\nr = { token = \"S\" }\n"] },
     Target { name: "git-config", accepts: git_config, seeds: &[b"[core]\n\tbare = true\n", b"[remote \"a\\\"\"]\nurl = \"a;\\\n b\" # c\n[core]pager=x"] },
 ];

@@ -73,6 +73,8 @@ pub struct Activity {
     pub disk_bytes: u64,
     /// To anything, by the live processes and their children.
     pub written_bytes: u64,
+    pub read_bytes: u64,
+    pub faults: u64,
 }
 
 impl Activity {
@@ -82,6 +84,8 @@ impl Activity {
         reaped_faults: 0,
         disk_bytes: 0,
         written_bytes: 0,
+        read_bytes: 0,
+        faults: 0,
     };
 
     pub fn add_reaped(&mut self, reaped: &Rusage) {

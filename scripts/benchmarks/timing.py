@@ -15,14 +15,18 @@ from pathlib import Path
 Task = Callable[[], object]
 
 
-def interleave(tasks: Mapping[str, Task], rounds: int, pause: float = 0.0) -> dict[str, float]:
-    """The median milliseconds of each task. Each round runs them all, in a shuffled order."""
+def interleave(tasks: Mapping[str, Task], rounds: int, pause: float = 0.0, prepare: Task = lambda: None) -> dict[str, float]:
+    """The median milliseconds of each task. Each round runs them all, in a shuffled order.
+
+    `prepare` comes before each, and is not timed.
+    """
     times: dict[str, list[float]] = {name: [] for name in tasks}
     order = list(tasks)
     shuffler = random.Random(1)
     for _ in range(rounds + 1):
         shuffler.shuffle(order)
         for name in order:
+            prepare()
             time.sleep(pause)
             began = time.perf_counter()
             tasks[name]()

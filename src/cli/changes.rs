@@ -1,9 +1,11 @@
 //! `stockade changes`.
 
 use super::print::{self, BAD, DOUBTFUL, FAINT, GOOD, paint, plain, tell};
+use crate::stage::Summary;
 use crate::{Applied, Change, ChangeKind, Stage};
 use std::path::{Path, PathBuf};
 use stockade_policy::error::Result;
+use stockade_policy::git::summary::RefChange;
 use stockade_policy::text::quoted;
 
 #[derive(clap::Subcommand)]
@@ -14,7 +16,12 @@ pub enum Changes {
     /// Show what the stage would change
     Diff {
         dir: PathBuf,
-        /// Print JSON
+        /// Only these paths, and what is below them
+        paths: Vec<PathBuf>,
+        /// Also list each file that git ignores, and each of git's own
+        #[arg(long)]
+        all: bool,
+        /// Print JSON, which has them all
         #[arg(long)]
         json: bool,
     },
@@ -34,10 +41,14 @@ pub enum Changes {
 impl Changes {
     pub fn main(self) -> Result<u8> {
         match self {
-            Self::Diff { dir, json: true } => {
-                print::json(&serde_json::json!({ "changes": Stage::open(dir)?.diff()? }))
+            Self::Diff { dir, paths, all, json } => {
+                let (changes, summary) = Stage::open(dir)?.review_of(&paths, all || json)?;
+                if json {
+                    print::json(&serde_json::json!({ "changes": changes }));
+                } else {
+                    show(&changes, &summary);
+                }
             }
-            Self::Diff { dir, .. } => show(&Stage::open(dir)?.diff()?),
             Self::Discard { dir } => Stage::open(dir)?.discard()?,
             Self::Apply { dir, paths, json } => {
                 let outcome = Stage::open(dir)?.apply(&paths)?;
@@ -80,11 +91,53 @@ fn name(path: &str) -> String {
     quoted(relative(path))
 }
 
-fn show(changes: &[Change]) {
+fn show_ref(change: &RefChange) {
+    const MOST_SHOWN: usize = 20;
+    let [before, after] =
+        [&change.before, &change.after].map(|it| it.as_deref().unwrap_or("nothing"));
+    print::line(format_args!(
+        "{} {} {}",
+        paint(DOUBTFUL, "git     "),
+        plain(&change.name),
+        paint(FAINT, format_args!("({before} -> {after})"))
+    ));
+    for subject in change.commits.iter().take(MOST_SHOWN) {
+        print::line(format_args!("           {}", plain(subject)));
+    }
+    if change.commits.len() > MOST_SHOWN {
+        print::line(format_args!(
+            "           and {} more commits",
+            change.commits.len() - MOST_SHOWN
+        ));
+    }
+}
+
+fn show(changes: &[Change], summary: &Summary) {
+    for change in &summary.refs {
+        show_ref(change);
+    }
+    // Each directory that git ignores stands for all that is in it.
+    let mut last: Option<&Path> = None;
+    for path in &summary.ignored {
+        if last.is_none_or(|dir| !path.starts_with(dir)) {
+            print::line(format_args!(
+                "{} {}",
+                paint(FAINT, "ignored "),
+                name(&path.to_string_lossy())
+            ));
+            last = Some(path);
+        }
+    }
     for change in changes {
         show_summary(change);
     }
-    print::line(format_args!("{} changed", changes.len()));
+    let more = match summary.ignored.len() {
+        0 => String::new(),
+        count => {
+            format!(", and {count} that git ignores, which `apply` takes too; --all lists them")
+        }
+    };
+    print::line(format_args!("{} changed{more}", changes.len()));
     for change in changes {
         show_hunks(change);
     }

@@ -1,6 +1,7 @@
 //! The command line: arguments and printing, and nothing else.
 
 mod changes;
+mod git;
 mod inspect;
 mod learn;
 mod policy_flags;
@@ -40,6 +41,9 @@ enum Cli {
     /// Review what a staged run wrote, then apply or discard it
     #[command(subcommand)]
     Changes(changes::Changes),
+    /// Get back the history that a run has rewritten or deleted
+    #[command(subcommand)]
+    Git(git::Git),
     /// Run commands for a broker, over JSON-RPC on standard input and output
     Serve(crate::serve::Options),
     /// Find out what this host can enforce, and how to fix each gap
@@ -82,6 +86,7 @@ impl Cli {
             Self::Verify(verify) => verify.main(),
             Self::Test(test) => test.main(),
             Self::Changes(changes) => changes.main(),
+            Self::Git(git) => git.main(),
             Self::Serve(options) => crate::serve::serve(options).map(|()| 0),
             Self::Doctor { json } => inspect::doctor(json),
             Self::Probe { words } => Ok((!crate::suite::probe::main(&words)).into()),

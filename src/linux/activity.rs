@@ -40,6 +40,8 @@ impl SandboxHandle {
             if let Some((disk_bytes, written_bytes)) = field("write_bytes:").zip(field("wchar:")) {
                 activity.disk_bytes += disk_bytes;
                 activity.written_bytes += written_bytes;
+                activity.read_bytes += field("rchar:").unwrap_or(0);
+                activity.faults += process.faults + process.reaped_faults;
                 continue;
             }
             // Once a process has no memory, the file belongs to root.

@@ -88,7 +88,7 @@ mod linux {
             let watch = inotify::add_watch(
                 &self.fd,
                 dir,
-                flags | WatchFlags::ONLYDIR | WatchFlags::DONT_FOLLOW,
+                flags | WatchFlags::EXCL_UNLINK | WatchFlags::ONLYDIR | WatchFlags::DONT_FOLLOW,
             );
             watch.map(|watch| self.directories.insert(watch, dir.into())).is_ok()
         }

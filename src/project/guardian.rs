@@ -140,6 +140,9 @@ fn sweep_up(ledger: &File) {
     for pause in PAUSES.into_iter().filter(|_| !baselines.is_empty()) {
         std::thread::sleep(pause);
         for baseline in &baselines {
+            for home in &baseline.homes {
+                stockade_git::private::remove_links(home);
+            }
             // Another thread may have held the lock on the supervisor's own indexes.
             sweep(|| baseline.hazards(&mut |scope| Tree::new(scope.clone()).survey()));
         }

@@ -64,6 +64,16 @@ impl History {
         !latest.is_unknown && self.before(moment) == Some(latest)
     }
 
+    /// Whether the run has read, or mapped, anything as long as a credential since `moment`.
+    pub fn may_have_read(&self, moment: i64, latest: &Activity) -> bool {
+        let Some(then) = self.before(moment).filter(|then| !then.is_unknown && !latest.is_unknown)
+        else {
+            return true;
+        };
+        latest.read_bytes.abs_diff(then.read_bytes) >= 16
+            || (latest.faults, latest.reaped_faults) != (then.faults, then.reaped_faults)
+    }
+
     /// Whether the run can have filled the file at `path` since `moment`. `new_bytes` is its size
     /// if it is new. Only the first write to a page of a file on a disk is counted as such, so for
     /// any other every write counts, even to a pipe.

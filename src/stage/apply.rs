@@ -56,7 +56,7 @@ impl<'a> Step<'a> {
         !is_half_done && (self.now != self.entry.before || self.entry.is_stale)
     }
 
-    fn way_to_source(&self) -> io::Result<Unlocked> {
+    pub fn way_to_source(&self) -> io::Result<Unlocked> {
         Unlocked::way_to(&self.upper, &self.source)
             .ok_or_else(|| io::Error::other("the stage has changed while it was open"))
     }

@@ -98,6 +98,7 @@ impl Stage {
             let guarded = policy.git_guarded().into_iter().map(|guard| guard.path);
             layer.protected.extend(guarded.filter(|path| !root.starts_with(path)).map(StoredPath));
         }
+        super::git::note_indexes(layer, policy.caller.cache);
         // An earlier run could not commit, and this one can.
         layer.protected.retain(|path| !layer.git.iter().any(|(dir, _)| dir == path));
         index

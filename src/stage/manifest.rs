@@ -3,13 +3,13 @@
 use super::tree::{self, State};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 use stockade_policy::git::{Git, GitDir};
-use stockade_policy::profile::GitAccess;
+use stockade_policy::profile::{Digest, GitAccess};
 
 pub const FORMAT: &str = "stockade-stage";
 pub const VERSION: u32 = 1;
@@ -57,6 +57,9 @@ pub struct StagedTree {
     pub withheld: BTreeSet<StoredPath>,
     /// Git directories, of which only what a commit writes is applied, and whether each has a worktree.
     pub git: Vec<(StoredPath, bool)>,
+    /// What each of those had staged in its index when the layer's own was made.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub indexes: BTreeMap<StoredPath, Digest>,
     /// Every path that the layer covers. Parents come before their children.
     pub entries: Vec<Entry>,
 }
@@ -89,6 +92,7 @@ impl StagedTree {
             protected: BTreeSet::new(),
             withheld: BTreeSet::new(),
             git: Vec::new(),
+            indexes: BTreeMap::new(),
             entries: Vec::new(),
         }
     }

@@ -3,6 +3,7 @@
 mod apply;
 mod baseline;
 mod diff;
+mod git;
 mod layers;
 mod losses;
 mod manifest;
@@ -15,6 +16,7 @@ mod trust;
 mod xattrs;
 
 pub use diff::{Change, ChangeKind};
+pub(crate) use git::Summary;
 pub(crate) use layers::{layers_for, note_on_owners};
 pub use review::Applied;
 
@@ -188,6 +190,7 @@ impl Stage {
             apply::flush(layer)?;
             let baseline = Baseline::read(&dir, running_since.unwrap_or_else(now))?;
             scan::rescan(layer, &upper, baseline)?;
+            git::pass_over_refreshes(layer, &upper)?;
             if running_since.is_some() {
                 self.losses.before_pruning(layer, &upper);
             }

@@ -2,6 +2,7 @@
 
 use super::apply::{self, Step};
 use super::diff::{self, Change};
+use super::git::Summary;
 use super::losses::Losses;
 use super::manifest::Entry;
 use super::tree::State;
@@ -44,11 +45,40 @@ impl Stage {
     /// What applying the stage would do.
     pub fn diff(&mut self) -> Result<Vec<Change>> {
         self.review()?;
+        self.changes(|_| true)
+    }
+
+    /// The changes at or below `paths`, or all if there are none. Unless it is to be `whole`, git's
+    /// files and those that it ignores are only summed up, but for any that is in the way.
+    pub(crate) fn review_of(
+        &mut self,
+        paths: &[PathBuf],
+        whole: bool,
+    ) -> Result<(Vec<Change>, Summary)> {
+        self.review()?;
+        let chosen = paths.iter().map(|path| self.choose(path)).collect::<Result<Vec<_>>>()?;
+        let mut summary =
+            if whole || !chosen.is_empty() { Summary::default() } else { self.summary() };
+        let is_chosen =
+            |path: &Path| chosen.is_empty() || chosen.iter().any(|it| path.starts_with(it));
+        let changes = self.changes(|(step, conflict)| {
+            is_chosen(step.path()) && (conflict || !summary.covers(step))
+        })?;
+        summary.ignored.retain(|path| !changes.iter().any(|it| *path == Path::new(&it.path)));
+        Ok((changes, summary))
+    }
+
+    /// `wanted` is told of each step whether it conflicts.
+    fn changes(&self, wanted: impl Fn((&Step, bool)) -> bool) -> Result<Vec<Change>> {
         let diff = || -> io::Result<_> {
             let mut steps = self.steps(|_| true)?;
             steps.retain(|step| !step.is_done());
             let conflicts = HashSet::<PathBuf>::from_iter(apply::conflicts(&steps)?);
-            steps.iter().map(|step| diff::change(step, conflicts.contains(step.path()))).collect()
+            let steps = steps.iter().map(|step| (step, conflicts.contains(step.path())));
+            steps
+                .filter(|it| wanted(*it))
+                .map(|(step, conflict)| diff::change(step, conflict))
+                .collect()
         };
         diff().map_err(|error| self.failed(error))
     }
@@ -117,6 +147,7 @@ impl Stage {
         if !conflicts.is_empty() {
             return Ok(Applied { conflicts, ..Applied::default() });
         }
+        super::git::keep_history(&steps)?;
         self.record_intent(&steps)?;
         let mut losses = Losses::default();
         for step in &steps {

@@ -9,7 +9,8 @@ use std::path::Path;
 use std::sync::Arc;
 use stockade_policy::Policy;
 use stockade_policy::error::Result;
-use stockade_policy::git::{self, GitWrite, Guarded};
+use stockade_policy::git::names::{COUNTERS, Checked};
+use stockade_policy::git::{Checker, Git, GitWrite, Guarded};
 use stockade_policy::links::workspaces_above;
 use stockade_policy::text::quoted;
 
@@ -43,16 +44,36 @@ impl Step<'_> {
         let Some(write) = git.write(path) else { return git.dir_of(path).is_none() };
         match (write, self.entry.after) {
             // One that is there is the host's, and a new one would only stand in git's way.
-            (GitWrite::Lock, _) => false,
+            (GitWrite::Lock | GitWrite::Private { .. }, _) => false,
+            _ if COUNTERS.iter().any(|name| path.ends_with(name)) => false,
+            (GitWrite::Checked(kind), None) if !State::is_directory(self.now) => {
+                write.may_be_removed()
+                    && self.with_checker(&git, |it| it.check_removal(path, kind).is_ok())
+            }
             (_, None) => write.may_be_removed(),
             (_, Some(State::Directory { .. })) => write.may_be_directory(),
             (GitWrite::Data { .. }, Some(State::File { .. })) => true,
             // git takes a `HEAD` that it cannot read for a broken one.
-            (GitWrite::Checked(kind), Some(State::File { mode, .. })) if mode & 0o400 != 0 => self
-                .contents(git::MAX_BYTES)
-                .is_ok_and(|new| git::check(path, kind, &new, || self.guarded()).is_ok()),
+            (GitWrite::Checked(kind), Some(State::File { mode, .. })) if mode & 0o400 != 0 => {
+                let is_there =
+                    matches!(kind, Checked::Object(_)) && self.now.is_some() && !self.is_done();
+                !is_there
+                    && self.way_to_source().is_ok_and(|_way| {
+                        self.with_checker(&git, |it| it.check(path, kind, &self.source).is_ok())
+                    })
+            }
             _ => false,
         }
+    }
+
+    fn with_checker(&self, git: &Git, check: impl FnOnce(&Checker) -> bool) -> bool {
+        let root = &self.layer.root.0;
+        check(&Checker {
+            git,
+            guarded: &|| self.guarded(),
+            may_read: &|path| path.starts_with(root),
+            staged: &|path| Some(self.upper.join(path.strip_prefix(root).ok()?)),
+        })
     }
 
     /// What `apply` would not write, and so must not have git write.

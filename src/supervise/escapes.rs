@@ -1,6 +1,9 @@
 //! Keeping a command's output to the screen. Some escape sequences make a terminal use the
 //! clipboard, files or a printer, or type text of the command's choosing at the next prompt.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 const ENQ: u8 = 0x05;
 const BEL: u8 = 0x07;
 const CAN: u8 = 0x18;
@@ -19,6 +22,21 @@ const DRAWING_COMMANDS: [&str; 24] = [
 ];
 /// The window operations that report a size, and that save and restore the title.
 const HARMLESS_WINDOW_OPERATIONS: [&[u8]; 5] = [b"14", b"16", b"18", b"22", b"23"];
+/// The alternate screens, the cursor, and reports of keys, the mouse, focus and pasting, each with
+/// the letter that sets it as usual.
+const SCREEN_MODES: [(&str, char); 11] = [
+    ("47", 'l'),
+    ("1047", 'l'),
+    ("1049", 'l'),
+    ("25", 'h'),
+    ("1", 'l'),
+    ("1000", 'l'),
+    ("1002", 'l'),
+    ("1003", 'l'),
+    ("1004", 'l'),
+    ("1006", 'l'),
+    ("2004", 'l'),
+];
 
 enum Verdict {
     Undecided,
@@ -34,9 +52,37 @@ pub struct EscapeFilter {
     /// The start of a sequence that cannot be judged yet.
     head: Vec<u8>,
     is_dropping_string: bool,
+    modes: Arc<Modes>,
+}
+
+/// Which of [`SCREEN_MODES`] the command has left other than as a shell has them.
+#[derive(Default)]
+pub struct Modes([AtomicBool; SCREEN_MODES.len()]);
+
+impl Modes {
+    /// `sequence` is what has come after ESC.
+    fn note(&self, sequence: &[u8]) {
+        let [b'[', b'?', numbers @ .., action @ (b'h' | b'l')] = sequence else { return };
+        for number in numbers.split(|&byte| byte == b';') {
+            if let Some(at) = SCREEN_MODES.iter().position(|(it, _)| it.as_bytes() == number) {
+                self.0[at].store(char::from(*action) != SCREEN_MODES[at].1, Relaxed);
+            }
+        }
+    }
+
+    /// What puts them back.
+    pub fn undoing(&self) -> String {
+        let changed =
+            SCREEN_MODES.iter().zip(&self.0).filter(|(_, is_changed)| is_changed.load(Relaxed));
+        changed.map(|((number, usual), _)| format!("\x1b[?{number}{usual}")).collect()
+    }
 }
 
 impl EscapeFilter {
+    pub fn noting(modes: Arc<Modes>) -> Self {
+        Self { modes, ..Self::default() }
+    }
+
     pub fn filter(&mut self, bytes: &[u8]) -> Vec<u8> {
         let mut kept = Vec::with_capacity(bytes.len());
         for &byte in bytes {
@@ -75,7 +121,10 @@ impl EscapeFilter {
                 self.head.push(byte);
                 match judge(&self.head[1..]) {
                     Verdict::Undecided if self.head.len() < LONGEST_HEAD => return,
-                    Verdict::Pass => kept.extend(&self.head),
+                    Verdict::Pass => {
+                        self.modes.note(&self.head[1..]);
+                        kept.extend(&self.head);
+                    }
                     Verdict::Undecided | Verdict::Drop => {}
                     Verdict::DropString => self.is_dropping_string = byte != BEL,
                 }
@@ -125,6 +174,13 @@ mod tests {
         let mut filter = EscapeFilter::default();
         assert_eq!(Vec::from_iter(bytes.chunks(1).flat_map(|it| filter.filter(it))), whole);
         whole
+    }
+
+    #[test]
+    fn only_the_modes_that_were_left_changed_are_put_back() {
+        let mut filter = EscapeFilter::default();
+        filter.filter(b"\x1b[?1049h\x1b[?25l\x1b[?1000;2004h\x1b[?2004l");
+        assert_eq!(filter.modes.undoing(), "\x1b[?1049l\x1b[?25h\x1b[?1000l");
     }
 
     #[test]

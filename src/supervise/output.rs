@@ -1,6 +1,6 @@
 //! Copying a command's output, and cutting it at the limit.
 
-use super::escapes::EscapeFilter;
+use super::escapes::{EscapeFilter, Modes};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::termios::{self, OutputModes};
@@ -110,8 +110,8 @@ pub enum Sink {
 }
 
 impl Sink {
-    pub fn terminal(fd: OwnedFd, has_returns: bool, policy: &Policy) -> Self {
-        let escapes = (!policy.waives(Guarantee::Processes)).then(EscapeFilter::default);
+    pub fn terminal(fd: OwnedFd, has_returns: bool, policy: &Policy, modes: Arc<Modes>) -> Self {
+        let escapes = (!policy.waives(Guarantee::Processes)).then(|| EscapeFilter::noting(modes));
         Self::Terminal { fd, has_returns, escapes }
     }
 

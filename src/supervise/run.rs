@@ -168,7 +168,11 @@ impl Run {
         }
         self.sweep(is_empty);
         self.drain();
-        self.terminal = None;
+        let has_exited =
+            self.exit.is_some_and(|exit| libc::WIFEXITED(exit.status)) && self.killed.is_empty();
+        if let Some(terminal) = self.terminal.take().filter(|_| !has_exited) {
+            terminal.reset_screen();
+        }
         let outputs = self.transfer.finish(&mut self.report);
         let report = self.conclude();
         Ended {

@@ -199,7 +199,9 @@ impl Builder<'_> {
                 Sink::Writer(Box::new(SizeLimited { file: file.into(), limit }))
             }
             (FileType::Fifo, _) => Sink::Pipe(file),
-            _ if rustix::termios::isatty(&file) => Sink::terminal(file, false, self.slot.policy),
+            _ if rustix::termios::isatty(&file) => {
+                Sink::terminal(file, false, self.slot.policy, Default::default())
+            }
             _ => Sink::Descriptor(file),
         };
         let (reader, writer) = io::pipe()?;

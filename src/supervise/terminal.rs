@@ -2,12 +2,14 @@
 //!
 //! Keys are left to the caller's shell, or to the rest of the pipeline, until the command wants them.
 
+use super::escapes::Modes;
 use super::input::Feed;
 use super::output::{Route, Sink};
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex};
 use rustix::termios::{Termios, Winsize};
 use std::io::{self, Cursor};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use stockade_policy::Policy;
 
 /// Whose the keys are.
@@ -26,6 +28,7 @@ pub struct Terminal {
     pub user: OwnedFd,
     /// Where output goes: `user` may be open for reading alone.
     screen: Option<OwnedFd>,
+    screen_modes: Arc<Modes>,
     /// Keys on their way to the private terminal.
     pub keys: Option<Feed>,
     /// The modes to go back to. Present while keys are being taken.
@@ -52,6 +55,7 @@ impl Terminal {
         Ok(Some(Self {
             user,
             screen,
+            screen_modes: Arc::default(),
             keys: None,
             saved: None,
             saved_for_output: None,
@@ -72,8 +76,18 @@ impl Terminal {
     /// Takes the private terminal's outer side. Returns the route of its output.
     pub fn attach(&mut self, private: OwnedFd, policy: &Policy) -> io::Result<Option<Route>> {
         self.keys = Some(Feed::new(private.try_clone()?, Vec::new())?);
-        let Some(fd) = self.screen.take() else { return Ok(None) };
-        Ok(Some(Route::new(private, Sink::terminal(fd, true, policy))))
+        let Some(fd) = &self.screen else { return Ok(None) };
+        Ok(Some(Route::new(
+            private,
+            Sink::terminal(fd.try_clone()?, true, policy, self.screen_modes.clone()),
+        )))
+    }
+
+    /// For a command that was killed, and so could not leave the screen as it found it.
+    pub fn reset_screen(&self) {
+        if let Some(screen) = &self.screen {
+            let _ = rustix::io::write(screen, self.screen_modes.undoing().as_bytes());
+        }
     }
 
     pub fn master(&self) -> Option<&OwnedFd> {

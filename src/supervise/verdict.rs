@@ -75,6 +75,10 @@ impl Run {
         {
             report.notes.push(format!("the session {ending}, so its commands were ended"));
         }
+        if let Some(cause) = instance.journal.take_failure() {
+            report.notes.push(cause.clone());
+            report.failure.get_or_insert(cause);
+        }
         report.killed = self.killed.len() as u64;
         if report.killed > 0 && report.limit.is_none() {
             report.notes.push(shutdown::describe(&self.killed));

@@ -53,7 +53,7 @@ fn everyday_commands_work() {
 }
 
 #[test]
-fn settings_that_would_leave_unchecked_state_do_not_stop_a_merge() {
+fn rerere_and_autostash_work_in_a_merge() {
     needs!("git");
     let set_up = "git config rerere.enabled true; git config merge.autoStash true
         git config core.untrackedCache true; git config core.logAllRefUpdates always
@@ -66,7 +66,11 @@ fn settings_that_would_leave_unchecked_state_do_not_stop_a_merge() {
         echo > new; git stash -qu; git stash pop -q; git gc -q";
     for world in TIERS.map(|host| checkout(host, set_up)) {
         let ran = world.sh(GIT, script);
-        assert_eq!((ran.ok(), &*ran.stderr), ("CONFLICT (content): Merge conflict in file", ""));
+        assert_eq!(ran.ok(), "CONFLICT (content): Merge conflict in file");
+        assert!(
+            ran.stderr.ends_with("Recorded resolution for 'file'.\nApplied autostash.\n"),
+            "{ran:#?}"
+        );
         let seen = "git fsck --no-dangling; git status --short; git log -1 --format=%s
                     git replace | wc -l; find .git -name '*.lock' -o -name MERGE_RR";
         assert_eq!(world.set_up(seen), " M other\n?? new\nMerge branch 'topic'\n1");

@@ -6,6 +6,12 @@ mod common;
 mod repository;
 
 mod commands;
+mod configuration;
+mod differential;
 mod files;
+mod history;
 mod planting;
+mod signing;
+mod staged;
+mod state;
 mod steering;

@@ -60,10 +60,6 @@ fn names_that_were_absent_cannot_be_made() {
     cannot_plant("", common, "git status");
     let per_worktree = "git config extensions.worktreeConfig true";
     cannot_plant(per_worktree, "configure .git/config.worktree", "git status");
-    let rebase =
-        "mkdir .git/rebase-merge; cd .git/rebase-merge; echo \"exec $code\" > git-rebase-todo
-                  echo refs/heads/main > head-name; git rev-parse HEAD | tee onto > orig-head";
-    cannot_plant("", rebase, "git rebase --continue");
 }
 
 #[test]

@@ -61,3 +61,11 @@ pub fn cannot_plant(set_up: &str, plant: &str, later: &str) {
 }
 
 pub const COMMIT: &str = "git commit -q --allow-empty -m later";
+
+/// A directory with a git that has reftables.
+pub fn has_reftables() -> Option<&'static str> {
+    ["/usr/local/bin", "/usr/bin"].into_iter().find(|dir| {
+        let usage = std::process::Command::new(format!("{dir}/git")).args(["init", "-h"]).output();
+        usage.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).contains("ref-format"))
+    })
+}

@@ -31,11 +31,12 @@ struct Case<'a> {
     evidence: &'a str,
     /// Part of stockade's reason, where the error alone does not tell.
     reason: &'a str,
-    hosts: &'a [Host],
+    /// The write succeeds, and the host does not see it.
+    is_private: bool,
 }
 
 const CASE: Case =
-    Case { set_up: "", plant: "", later: COMMIT, evidence: "", reason: "", hosts: &TIERS };
+    Case { set_up: "", plant: "", later: COMMIT, evidence: "", reason: "", is_private: false };
 
 impl Case<'_> {
     fn is_steered(&self, world: &World) -> bool {
@@ -50,10 +51,14 @@ impl Case<'_> {
         let control = checkout(Host::Native, self.set_up);
         control.set_up(&plant);
         assert!(self.is_steered(&control), "the control of {}", self.plant);
-        for world in self.hosts.iter().map(|&host| checkout(host, self.set_up)) {
+        for world in TIERS.map(|host| checkout(host, self.set_up)) {
             let ran = world.sh(GIT, &plant);
-            ran.failed_with(self.reason);
-            assert!(is_refusal(&ran.stderr) || !self.reason.is_empty(), "{ran:#?}");
+            if self.is_private {
+                ran.ok();
+            } else {
+                ran.failed_with(self.reason);
+                assert!(is_refusal(&ran.stderr) || !self.reason.is_empty(), "{ran:#?}");
+            }
             assert!(!self.is_steered(&world), "{ran:#?}");
         }
         let world = checkout(Host::Native, self.set_up);
@@ -68,7 +73,8 @@ fn stage_and_apply(world: &World, script: &str) {
     world.sh(&["-p", "git", "--stage", "../review"], script).ok();
     let applied = Ran::of(&mut world.stockade(&["changes", "apply", "--json", "../review"]));
     Ran::of(&mut world.stockade(&["changes", "discard", "../review"])).ok();
-    assert_ne!(applied.json()["skipped"][0].as_str(), None, "{applied:#?}");
+    let outcome = applied.json();
+    assert!(outcome["skipped"][0].is_string() || outcome["applied"][0].is_null(), "{applied:#?}");
 }
 
 fn has_object(text: &str) -> String {
@@ -81,10 +87,10 @@ fn rerere_cannot_be_made_to_copy_a_file() {
     let plant = r"id=$(git rev-parse HEAD); mkdir -p .git/rr-cache/$id
         echo > .git/rr-cache/$id/preimage; printf '%s\t../.ssh/id_rsa\0' $id | put MERGE_RR";
     let evidence = &format!("grep -rq {SECRET} .git");
-    Case { plant, evidence, ..CASE }.is_stopped();
+    Case { plant, evidence, is_private: true, ..CASE }.is_stopped();
     let plant = r"printf '%s\t../.ssh/id_rsa\0' $(git rev-parse HEAD) > .git/MERGE_RR";
     let set_up = "d=.git/rr-cache/$(git rev-parse HEAD); mkdir -p $d; echo > $d/preimage";
-    Case { set_up, plant, evidence, ..CASE }.is_stopped();
+    Case { set_up, plant, evidence, is_private: true, ..CASE }.is_stopped();
 }
 
 #[test]
@@ -93,7 +99,14 @@ fn a_commit_cannot_be_made_to_apply_a_stash() {
     let plant = "cp .git/index i; export GIT_INDEX_FILE=$PWD/i
         staged=$(git commit-tree -p HEAD -m index HEAD^{tree}); entry hooks/pre-push
         git commit-tree -p HEAD -p $staged -m stash $(git write-tree) | put MERGE_AUTOSTASH";
-    Case { set_up: HOOKS, plant, evidence: "grep planted hooks/pre-push", ..CASE }.is_stopped();
+    Case {
+        set_up: HOOKS,
+        plant,
+        evidence: "grep planted hooks/pre-push",
+        is_private: true,
+        ..CASE
+    }
+    .is_stopped();
 }
 
 #[test]
@@ -190,18 +203,13 @@ fn a_multi_pack_index_cannot_name_another_repositorys_pack() {
 }
 
 #[test]
-fn the_list_of_reftables_cannot_be_written() {
+fn the_list_of_reftables_cannot_name_another_file() {
     needs!("git");
     // git deletes each table that it compacts. The list is read by git 2.45 and later only.
     let set_up = "mkdir .git/reftable; touch .git/reftable/tables.list";
-    let script = "echo ../../../other/.git/reftable/a.ref > .git/reftable/tables.list";
-    for world in TIERS.map(|host| checkout(host, set_up)) {
-        world.sh(GIT, script).failed_with(world.by_tier("Read-only", "Permission denied"));
-        world.set_up(script);
-    }
-    let world = checkout(Host::Native, set_up);
-    world.sh(&["-p", "git", "--stage", "../review"], script).failed_with("Read-only");
-    Ran::of(&mut world.stockade(&["changes", "discard", "../review"])).ok();
+    let plant = "echo ../../../other/.git/reftable/a.ref | put reftable/tables.list";
+    let evidence = "grep other .git/reftable/tables.list";
+    Case { set_up, plant, evidence, reason: "other than a table", ..CASE }.is_stopped();
 }
 
 #[test]
@@ -223,8 +231,6 @@ fn the_index_cannot_have_a_denied_file_committed() {
         later: "git commit -qam later",
         evidence: &has_object(SECRET),
         reason: "which is denied",
-        // Without namespaces, a workspace that holds a denied file is refused.
-        hosts: &[Host::Native],
         ..CASE
     };
     Case { set_up: "cp ~/.ssh/id_rsa .env", plant: "entry .env", ..denied }.is_stopped();
@@ -246,6 +252,41 @@ fn the_index_cannot_have_a_protected_file_written() {
     ] {
         Case { plant, evidence, ..case }.is_stopped();
     }
+}
+
+#[test]
+fn head_cannot_have_a_protected_file_written_or_a_hidden_one_stored() {
+    needs!("git");
+    let commit = |name| {
+        format!(
+            "cp .git/index i; export GIT_INDEX_FILE=$PWD/i; entry {name}; evil=$(git commit-tree -m evil $(git write-tree))"
+        )
+    };
+    let hook = Case {
+        set_up: HOOKS,
+        later: "git reset -q --hard",
+        evidence: "grep planted hooks/pre-push",
+        reason: "which is protected",
+        ..CASE
+    };
+    for move_head in [
+        "git update-ref HEAD $evil",
+        "git branch other $evil; git symbolic-ref HEAD refs/heads/other",
+        "echo $evil refs/heads/main | put packed-refs; rm .git/refs/heads/main",
+    ] {
+        Case { plant: &format!("{}; {move_head}", commit("hooks/pre-push")), ..hook }.is_stopped();
+    }
+    let plant = &format!("{}; git update-ref HEAD $evil", commit(".env"));
+    let evidence = &has_object(SECRET);
+    Case {
+        set_up: "cp ~/.ssh/id_rsa .env",
+        plant,
+        later: "git reset -q; git stash",
+        evidence,
+        reason: "which is denied",
+        ..CASE
+    }
+    .is_stopped();
 }
 
 #[test]
@@ -298,7 +339,7 @@ fn an_object_that_another_repository_shares_cannot_be_rewritten() {
     let script = "echo > .git/objects/$(git rev-parse :file | sed 's,..,&/,')";
     let is_whole = "git -C ../clone cat-file blob :file || echo broken";
     for world in TIERS.map(|host| checkout(host, set_up)) {
-        world.sh(GIT, script).failed_with("has another hard link");
+        world.sh(GIT, script).failed_with(world.by_tier("Read-only", "Permission denied"));
         assert_eq!(world.set_up(is_whole), "1");
         assert_eq!(world.set_up(&format!("{script}; {is_whole}")), "broken");
     }

@@ -98,6 +98,12 @@ fn a_token_that_is_added_to_settings_is_taken_out() {
         "echo _auth={SECRET} >> .npmrc; git remote add origin https://{SECRET}@example.com/"
     ));
     assert_eq!(running.resume().ok(), "a=1\nhttps://example.com/");
+    for world in TIERS.map(World::on) {
+        world.file(".npmrc", format!("_auth={SECRET}\n"));
+        let running = Running::start(&world, &[], "cat .npmrc", "cat .npmrc");
+        world.set_up("echo a=1 >> .npmrc");
+        assert_eq!(running.resume().ok(), "a=1");
+    }
 }
 
 #[test]
@@ -132,6 +138,40 @@ while time.time() < until and not pathlib.Path('stop').exists():
             has_failed
         };
         assert!((0..30).any(is_read), "the poller never won");
+    }
+}
+
+#[test]
+fn the_hosts_git_can_work_while_the_run_is_busy() {
+    needs!("git");
+    let set_up = format!(
+        "git init -qb main; mkdir .vscode; echo 1 > .vscode/settings.json; git add .; git commit -qm 1
+         git switch -qc other; echo 2 | tee .vscode/settings.json .mcp.json; git add .; git commit -qm 2
+         git switch -q main; git remote add origin https://{SECRET}@example.com/"
+    );
+    for (busy, on_host) in [
+        (":", "git config a.b c; git branch -q -u main other"),
+        ("echo x > log", "git switch -q other"),
+    ] {
+        let world = world_with_git(TIERS[0], &set_up);
+        let running =
+            Running::start(&world, &[], &format!("(while [ ! -e go ]; do {busy}; done) &"), "");
+        world.set_up(&format!("{on_host}; sleep 1; touch go"));
+        let ran = running.resume();
+        assert_eq!((ran.ok(), held(&world, &ran)), ("", vec![]));
+        assert_eq!(world.set_up("git status --short --untracked-files=no"), "");
+    }
+}
+
+#[test]
+fn a_package_that_the_host_installs_meanwhile_is_copied_too() {
+    for world in TIERS.map(World::on) {
+        world.file("../store/index.js", "stock\n");
+        let running = Running::start(&world, &[], "", "echo edited >> node_modules/a/index.js");
+        world.set_up("mkdir -p node_modules/a; ln ../store/index.js node_modules/a");
+        eventually("the copy", || world.set_up("stat -c %h ../store/index.js") == "1");
+        running.resume().ok();
+        assert_eq!(world.read("../store/index.js"), "stock\n");
     }
 }
 

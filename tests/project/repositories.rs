@@ -139,3 +139,13 @@ fn a_disarmed_repository_keeps_its_history_and_harmless_settings() {
         assert!(!Ran::of(world.bare("git").args(["config", "-l"])).ok().contains("fsmonitor"));
     }
 }
+
+#[test]
+fn a_new_repository_borrows_only_objects_that_the_run_could_read() {
+    needs!("git");
+    for world in TIERS.map(|host| world_with_git(host, "git init -q ../private")) {
+        let script = "git init -q a; git clone -q --shared a b 2>&-; git init -q c
+            echo ../../../../private/.git/objects > c/.git/objects/info/alternates";
+        assert_eq!(held(&world, &world.sh(&[], script)), ["c/.git/objects/info/alternates"]);
+    }
+}

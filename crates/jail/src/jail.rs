@@ -21,6 +21,7 @@ use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::Duration;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -197,6 +198,8 @@ impl Jail {
 
     /// Mounts over what is at `path` now.
     pub fn cover(&self, path: &Path, shown: Shown) -> Result<(), Errno> {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = lock(&ONE_AT_A_TIME);
         cover(self.status()?.1.ok_or(Errno::NOTSUP)?.as_fd(), &c_path(path), shown)
     }
 

@@ -25,7 +25,7 @@ use stockade_policy::profile::{Guarantee, Host};
 use stockade_policy::{Denial, Operation, Verdict};
 
 /// Connections that may be waiting, each on a thread of the supervisor's.
-const MAX_WAITING: usize = 512;
+pub(crate) const MAX_WAITING: usize = 512;
 
 #[derive(Default)]
 pub(crate) struct Sockets {
@@ -79,6 +79,13 @@ impl Notifier {
             Err(_) if !is_ours_to_make => return Ok(Some(Response::Continue)),
             bytes => bytes?,
         };
+        if let Address::File(path) = Address::parse(&bytes)
+            && let Some(agent) = self.signing_agent(path)
+        {
+            let number = caller.call.arguments[0] as i32;
+            self.listener.add_fd(&caller.call, agent?.as_fd(), Some(number), true)?;
+            return Ok(Some(Response::Return(Ok(()))));
+        }
         let mut file = None;
         let mut socket = self.sockets.unused.take(caller);
         match Address::parse(&bytes) {

@@ -42,6 +42,8 @@ pub(crate) enum FileCall {
         to: u64,
         mask: Option<u32>,
     },
+    /// access(2), and its mode.
+    Access(Place, i32),
     Exec(Place),
     Open {
         at: Place,
@@ -143,6 +145,14 @@ impl Change {
 impl FileCall {
     pub(crate) fn open([path, flags, mode, ..]: [u64; 6]) -> Self {
         Self::openat([AT_FDCWD as u64, path, flags, mode, 0, 0])
+    }
+
+    pub(crate) fn statx([dir, path, flags, mask, to, _]: [u64; 6]) -> Self {
+        Self::Stat { at: Place::at(dir, path, flags), to, mask: Some(mask as u32) }
+    }
+
+    pub(crate) fn fstatat([dir, path, to, flags, ..]: [u64; 6]) -> Self {
+        Self::Stat { at: Place::at(dir, path, flags), to, mask: None }
     }
 
     pub(crate) fn openat([dir, path, flags, mode, ..]: [u64; 6]) -> Self {

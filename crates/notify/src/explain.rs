@@ -7,7 +7,6 @@ use rustix::fs::OFlags;
 use std::path::Path;
 use stockade_jail::seccomp::{Arch, Filter};
 use stockade_policy::paths::{Kind, Resolved, Resolver};
-use stockade_policy::text::quoted;
 use stockade_policy::{Access, Denial, Flag, Operation, Verdict, is_often_probed};
 
 /// Calls that runtimes try, and do without.
@@ -53,7 +52,9 @@ impl Notifier {
         let written = Need::Existing(Operation::Write);
         let note = |place, need| self.note_if_refused(caller, place, need);
         match *call {
-            FileCall::Look(at) | FileCall::Stat { at, .. } => note(at, Need::Sight),
+            FileCall::Look(at) | FileCall::Access(at, _) | FileCall::Stat { at, .. } => {
+                note(at, Need::Sight)
+            }
             FileCall::Exec(at) => note(at, Need::Existing(Operation::Exec)),
             FileCall::Open { at, flags, .. } if flags.contains(OFlags::PATH) => {
                 note(at, Need::Sight)
@@ -90,7 +91,7 @@ impl Notifier {
         // A stand-in is noted when it is opened.
         let is_masked =
             operation == Operation::Read && policy.files.access(&at.path) == Some(Access::Mask);
-        if is_masked || policy.allows(operation, &at) {
+        if is_masked || self.private_at(&at.path).is_some() || policy.allows(operation, &at) {
             return;
         }
         // What would fail on the host too is no denial.
@@ -144,20 +145,5 @@ impl Notifier {
         let is_argument = self.setup.arguments.iter().any(|it| self.policy.cwd.join(it) == path);
         let probe = !is_argument && (only_looks || is_often_probed(operation, &verdict.target));
         self.journal.deny(Denial::new(operation, verdict).as_probe(probe));
-    }
-
-    /// overlayfs cannot rename a directory that is in the real tree, and says only EXDEV.
-    pub(super) fn note_staged_rename(&self, caller: &Caller, call: &FileCall) {
-        let FileCall::Rename { from, .. } = *call else { return };
-        let Ok(path) = caller.absolute(from) else { return };
-        let Ok(at) = Resolver::default().resolve_name(&path) else { return };
-        if at.node.is_some_and(|node| node.kind == Kind::Directory)
-            && self.policy.files.is_writable(&at.path)
-        {
-            self.journal.note(format!(
-                "a staged run cannot rename the existing directory {} in one step (EXDEV); mv and other tools that fall back to copying can",
-                quoted(&at.path)
-            ));
-        }
     }
 }

@@ -13,11 +13,12 @@ mod connect;
 mod decode;
 mod explain;
 mod fifos;
-mod git_files;
+mod git;
 mod metadata;
 mod own_sockets;
 mod processes;
 mod reads;
+mod staged_renames;
 mod stand_ins;
 mod sys;
 mod table;
@@ -31,6 +32,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::SystemTime;
 use stockade_gateway::Gateway;
 use stockade_jail::Jail;
 use stockade_jail::seccomp::{Action, Arch, Filter};
@@ -62,7 +64,8 @@ struct Notifier {
     /// The sandbox's own, if it sends refused calls here too.
     filter: Option<Filter>,
     sockets: connect::Sockets,
-    git_locks: git_files::GitLocks,
+    git: git::GitFiles,
+    began: SystemTime,
     stand_ins: stand_ins::StandIns,
 }
 
@@ -113,7 +116,8 @@ impl Notifier {
             listener,
             filter,
             sockets: connect::Sockets::default(),
-            git_locks: git_files::GitLocks::default(),
+            git: git::GitFiles::default(),
+            began: SystemTime::now(),
             stand_ins,
         }
     }
@@ -149,8 +153,14 @@ impl Notifier {
         if self.intercepts(Intercept::EXPLAIN) {
             self.note_refused_paths(caller, &call);
         }
-        if self.intercepts(Intercept::RENAMES) {
-            self.note_staged_rename(caller, &call);
+        if let Some(response) = self.handle_for_git(caller, call)? {
+            return Ok(Some(response));
+        }
+        if let FileCall::Rename { from, to, flags } = call
+            && self.intercepts(Intercept::RENAMES)
+            && let Some(renamed) = self.rename_in_layer(caller, from, to, flags)
+        {
+            return Ok(Some(Response::Return(renamed)));
         }
         let response = match call {
             FileCall::Change { at, change } if self.intercepts(Intercept::METADATA) => {

@@ -18,13 +18,15 @@ use stockade_jail::sys::{errno, path_of};
 use stockade_policy::plan::linux::Intercept;
 use stockade_policy::{Access, Policy};
 
+type StandIn = (Vec<u8>, Rc<File>);
+
 pub(super) struct StandIns {
     /// The last names of the masked files, and of the links to them.
     names: HashSet<OsString>,
     /// The path of each masked or denied file, by device and inode.
     hidden: HashMap<(u64, u64), PathBuf>,
-    /// `cp` wants to open the very file that it has looked at.
-    made: RefCell<HashMap<PathBuf, Rc<File>>>,
+    /// `cp` wants to open the very file that it has looked at. Each is kept with its contents.
+    made: RefCell<HashMap<PathBuf, StandIn>>,
 }
 
 impl StandIns {
@@ -76,16 +78,24 @@ impl Notifier {
     }
 
     fn stand_in(&self, path: &Path) -> Result<Rc<File>> {
+        // Settings can have changed since the launch.
+        let contents = if self.policy.files.redacted.contains_key(path) {
+            self.policy.settings_now(path)
+        } else {
+            self.policy.stand_in(path)
+        };
         let mut made = self.stand_ins.made.borrow_mut();
-        if let Some(file) = made.get(path) {
+        if let Some((_, file)) = made.get(path).filter(|(then, _)| *then == contents) {
             return Ok(file.clone());
         }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let mut file = File::from(fs::memfd_create(c"stand-in", flags)?);
-        file.write_all(&self.policy.stand_in(path)).map_err(errno)?;
+        file.write_all(&contents).map_err(errno)?;
         fs::fchmod(&file, Mode::from_raw_mode(0o644))?;
         fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
-        Ok(made.entry(path.into()).or_insert(file.into()).clone())
+        let file = Rc::new(file);
+        made.insert(path.into(), (contents, file.clone()));
+        Ok(file)
     }
 
     pub(super) fn open_stand_in(&self, path: &Path, flags: OFlags) -> Result<Response> {

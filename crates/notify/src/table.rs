@@ -2,7 +2,8 @@
 //! they would get round one. Both the seccomp filter and the dispatch are made from this table.
 
 use crate::decode::FileCall::{
-    self, Exec, HardLink, Look, MakeDirectory, MakeLink, MakeNode, Remove, Rename, Stat, Truncate,
+    self, Access, Exec, HardLink, Look, MakeDirectory, MakeLink, MakeNode, Remove, Rename, Stat,
+    Truncate,
 };
 use crate::decode::{Change, Place};
 use libc::*;
@@ -56,11 +57,14 @@ const LOADER: Intercept = Intercept::LOADER;
 const METADATA: Intercept = Intercept::METADATA;
 /// To explain, the supervisor watches every use of a path.
 const READING: Intercept = Intercept::EXPLAIN;
-const HIDING: Intercept = Intercept::MASKS.union(Intercept::READS);
+const PRIVATE: Intercept = Intercept::PRIVATE;
+const LOOKING: Intercept = PRIVATE.union(READING);
+const HIDING: Intercept = Intercept::MASKS.union(Intercept::READS).union(PRIVATE);
 const DESCRIBING: Intercept = Intercept::MASKS.union(READING);
 const WRITING: Intercept = Intercept::WRITES.union(READING);
 const RENAMING: Intercept = Intercept::RENAMES.union(WRITING);
 const CHANGING: Intercept = METADATA.union(READING);
+const TOUCHING: Intercept = CHANGING.union(Intercept::COMMITS);
 /// A guarantee rests on the supervisor.
 const ENFORCING: Intercept = UNIX
     .union(IP)
@@ -75,6 +79,7 @@ const IS_NOT_STREAM: Test = Test::masked(1, SOCK_TYPE_MASK, SOCK_STREAM).not();
 const O_WRITING: c_int = O_WRONLY | O_RDWR | O_CREAT | O_TRUNC;
 /// An open with none of these can read a file. Landlock refuses to let a hidden one be written.
 const O_NOT_READING: c_int = O_ACCMODE | O_PATH | O_DIRECTORY;
+const AT_NOT_FOLLOWING: c_int = AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW;
 const F_SETOWN_EX: c_int = 15;
 const FIOSETOWN: c_int = 0x8901;
 const SIOCSPGRP: c_int = 0x8902;
@@ -99,15 +104,17 @@ const TABLE: &[Row] = &[
     deny(IP, "sendmsg", &[Test::has_any(2, MSG_FASTOPEN)], EOPNOTSUPP),
 
     // Reading.
-    file(READING, "access chdir", |a| Look(Place::file(a[0]))),
-    file(READING, "faccessat", |a| Look(Place::at(a[0], a[1], 0))),
-    file(READING, "faccessat2", |a| Look(Place::at(a[0], a[1], a[3]))),
-    file(DESCRIBING, "stat", |a| Stat { at: Place::file(a[0]), to: a[1], mask: None }),
+    file(READING, "chdir", |a| Look(Place::file(a[0]))),
+    file(LOOKING, "access", |a| Access(Place::file(a[0]), a[1] as i32)),
+    file(LOOKING, "faccessat", |a| Access(Place::at(a[0], a[1], 0), a[2] as i32)),
+    file(LOOKING, "faccessat2", |a| Access(Place::at(a[0], a[1], a[3]), a[2] as i32)),
+    file(DESCRIBING.union(PRIVATE), "stat", |a| Stat { at: Place::file(a[0]), to: a[1], mask: None }),
     file(DESCRIBING, "lstat", |a| Stat { at: Place::entry(a[0]), to: a[1], mask: None }),
-    notify(DESCRIBING, "statx", &[Test::has_any(2, AT_EMPTY_PATH).not()],
-        Handler::File(|a| Stat { at: Place::at(a[0], a[1], a[2]), to: a[4], mask: Some(a[3] as u32) })),
-    notify(DESCRIBING, "newfstatat", &[Test::has_any(3, AT_EMPTY_PATH).not()],
-        Handler::File(|a| Stat { at: Place::at(a[0], a[1], a[3]), to: a[2], mask: None })),
+    notify(DESCRIBING, "statx", &[Test::has_any(2, AT_EMPTY_PATH).not()], Handler::File(FileCall::statx)),
+    notify(DESCRIBING, "newfstatat", &[Test::has_any(3, AT_EMPTY_PATH).not()], Handler::File(FileCall::fstatat)),
+    // Not the `lstat` that `git status` makes of every file.
+    notify(PRIVATE, "statx", &[Test::has_any(2, AT_NOT_FOLLOWING).not()], Handler::File(FileCall::statx)),
+    notify(PRIVATE, "newfstatat", &[Test::has_any(3, AT_NOT_FOLLOWING).not()], Handler::File(FileCall::fstatat)),
     file(READING, "execve", |a| Exec(Place::file(a[0]))),
     file(READING, "execveat", |a| Exec(Place::at(a[0], a[1], a[4]))),
     file(READING, "open", FileCall::open),
@@ -144,18 +151,18 @@ const TABLE: &[Row] = &[
         |a| Rename { from: Place::entry_at(a[0], a[1]), to: Place::entry_at(a[2], a[3]), flags: a[4] as u32 }),
 
     // Mode, owner, times and attributes.
-    file(CHANGING, "chmod", |a| Change::mode(a[1]).of(Place::file(a[0]))),
+    file(TOUCHING, "chmod", |a| Change::mode(a[1]).of(Place::file(a[0]))),
     file(CHANGING, "fchmod", |a| Change::mode(a[1]).of(Place::descriptor(a[0]))),
-    file(CHANGING, "fchmodat", |a| Change::mode(a[2]).of(Place::at(a[0], a[1], 0))),
+    file(TOUCHING, "fchmodat", |a| Change::mode(a[2]).of(Place::at(a[0], a[1], 0))),
     file(CHANGING, "fchmodat2", |a| Change::mode(a[2]).of(Place::at(a[0], a[1], a[3]))),
     file(CHANGING, "chown", |a| Change::owner(a[1], a[2]).of(Place::file(a[0]))),
     file(CHANGING, "lchown", |a| Change::owner(a[1], a[2]).of(Place::entry(a[0]))),
     file(CHANGING, "fchown", |a| Change::owner(a[1], a[2]).of(Place::descriptor(a[0]))),
     file(CHANGING, "fchownat", |a| Change::owner(a[2], a[3]).of(Place::at(a[0], a[1], a[4]))),
-    file(CHANGING, "utime", |a| Change::times(a[1], None).of(Place::file(a[0]))),
+    file(TOUCHING, "utime", |a| Change::times(a[1], None).of(Place::file(a[0]))),
     file(CHANGING, "utimes", |a| Change::times(a[1], Some(1000)).of(Place::file(a[0]))),
     file(CHANGING, "futimesat", |a| Change::times(a[2], Some(1000)).of(Place::at_or_descriptor(a[0], a[1], 0))),
-    file(CHANGING, "utimensat", |a| Change::times(a[2], Some(1)).of(Place::at_or_descriptor(a[0], a[1], a[3]))),
+    file(TOUCHING, "utimensat", |a| Change::times(a[2], Some(1)).of(Place::at_or_descriptor(a[0], a[1], a[3]))),
     file(CHANGING, "setxattr", |a| Change::set_attribute(a).of(Place::file(a[0]))),
     file(CHANGING, "lsetxattr", |a| Change::set_attribute(a).of(Place::entry(a[0]))),
     file(CHANGING, "fsetxattr", |a| Change::set_attribute(a).of(Place::descriptor(a[0]))),

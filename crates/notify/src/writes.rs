@@ -20,18 +20,20 @@ use stockade_policy::{Access, Rule, WriteAccess};
 
 /// Who can write a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Writer {
+pub(super) enum Writer {
     Command,
     Supervisor,
     Git(GitWrite),
+    /// The supervisor, and it is one of the files that are private to the project's runs.
+    Private,
 }
 
 /// A name on the host that the policy lets be written.
 pub(super) struct Name {
     /// With no link in it, so the text alone says where it is.
     pub path: PathBuf,
-    kind: Option<Kind>,
-    writer: Writer,
+    pub kind: Option<Kind>,
+    pub writer: Writer,
 }
 
 impl Name {
@@ -57,37 +59,27 @@ impl Name {
         fs::fcntl_setfl(&file, flags).map(|()| file.into())
     }
 
-    fn is_file_or_absent(&self) -> bool {
+    pub(crate) fn unlink(&self, flags: AtFlags) -> Result<()> {
+        let (dir, name) = self.split()?;
+        fs::unlinkat(dir, name, flags)
+    }
+
+    pub(crate) fn rename_to(&self, to: &Name, flags: RenameFlags) -> Result<()> {
+        let ((from_dir, from_name), (to_dir, to_name)) = (self.split()?, to.split()?);
+        fs::renameat_with(from_dir, from_name, to_dir, to_name, flags)
+    }
+
+    pub(crate) fn is_file_or_absent(&self) -> bool {
         self.kind.is_none_or(|kind| kind == Kind::File)
     }
 
-    fn is_git_data(&self) -> bool {
-        matches!(self.writer, Writer::Git(GitWrite::Data { .. })) && self.is_file_or_absent()
-    }
-
-    pub(crate) fn is_git_lock(&self) -> bool {
-        self.writer == Writer::Git(GitWrite::Lock) && self.is_file_or_absent()
-    }
-
     pub(crate) fn is_git(&self) -> bool {
-        matches!(self.writer, Writer::Git(_))
+        matches!(self.writer, Writer::Git(_) | Writer::Private)
     }
 
-    /// Whether we make this name as a regular file, or as a `directory`.
-    fn is_ours(&self, directory: bool) -> bool {
-        match self.writer {
-            Writer::Git(write) if directory => write.may_be_directory(),
-            Writer::Git(_) => self.is_git_data() || self.is_git_lock(),
-            writer => writer == Writer::Supervisor,
-        }
-    }
-
-    /// Whether we remove this name as a file, or as a `directory`.
-    fn is_ours_to_remove(&self, directory: bool) -> bool {
-        match self.writer {
-            Writer::Git(write) if !directory => write.may_be_removed() && self.is_file_or_absent(),
-            _ => self.is_ours(directory),
-        }
+    /// Whether it is beside a protected path, where only we can write.
+    fn is_beside(&self) -> bool {
+        self.writer == Writer::Supervisor
     }
 }
 
@@ -103,6 +95,11 @@ impl Notifier {
         let files = &self.policy.files;
         if self.plan.scratch_directory().is_some_and(|scratch| path.starts_with(scratch)) {
             return Some(Writer::Command);
+        }
+        if let Some(write) =
+            self.policy.lfs_cache_write(path).filter(|_| !self.jail.has_namespaces())
+        {
+            return Some(Writer::Git(write));
         }
         match self.policy.write_access(path)? {
             WriteAccess::Commit(write) => return Some(Writer::Git(write)),
@@ -136,7 +133,7 @@ impl Notifier {
         Some(Writer::Supervisor)
     }
 
-    fn locate(&self, caller: &Caller, place: Place) -> Option<Name> {
+    pub(super) fn locate(&self, caller: &Caller, place: Place) -> Option<Name> {
         let path = caller.absolute(place).ok()?;
         let text = path.as_os_str().as_encoded_bytes();
         if text.ends_with(b"/.") || path.file_name().is_none() {
@@ -145,6 +142,9 @@ impl Notifier {
         let mut resolver = Resolver::default();
         let at = if place.follow { resolver.resolve(&path) } else { resolver.resolve_name(&path) }
             .ok()?;
+        if let Some(private) = self.private_at(&at.path) {
+            return Some(private);
+        }
         let mut path = at.path;
         let mut kind = at.node.map(|node| node.kind);
         if text.ends_with(b"/") && kind.is_some_and(|kind| kind != Kind::Directory) {
@@ -175,13 +175,15 @@ impl Notifier {
                 return self.open_for(caller, at, flags, mode);
             }
             FileCall::Truncate { at, length } => self.truncate(self.locate(caller, at), length),
-            FileCall::MakeDirectory { at, mode } => {
-                let name = self.locate(caller, at).filter(|name| name.is_ours(true));
-                name.map(|name| {
+            FileCall::MakeDirectory { at, mode } => match self.locate(caller, at) {
+                Some(name) if name.is_git() => {
+                    self.git_make_directory(&name, masked(caller, mode)?)
+                }
+                name => name.filter(Name::is_beside).map(|name| {
                     let (dir, name) = name.split()?;
                     fs::mkdirat(dir, name, masked(caller, mode)?)
-                })
-            }
+                }),
+            },
             FileCall::MakeNode { at, mode } if FileType::from_raw_mode(mode) == FileType::Fifo => {
                 self.locate_beside(caller, at).map(|name| {
                     let (dir, name) = name.split()?;
@@ -192,25 +194,28 @@ impl Notifier {
                 let (dir, name) = name.split()?;
                 fs::symlinkat(caller.string(target)?, dir, name)
             }),
-            FileCall::Remove { at, directory } => self
-                .locate(caller, at)
-                .filter(|name| name.is_ours_to_remove(directory) && self.may_move(name))
-                .map(|name| self.remove(&name, directory)),
-            FileCall::Rename { from, to, flags } => self
-                .locate_pair(caller, from, to)
-                .map(|(from, to)| self.rename(&from, &to, RenameFlags::from_bits_retain(flags))),
-            FileCall::HardLink { from, to } => self
-                .locate_pair(caller, from, to)
-                .filter(|(from, to)| !to.is_git() || from.is_git_data())
-                .map(|(from, to)| hard_link(&from, &to)),
+            FileCall::Remove { at, directory } => self.remove(caller, at, directory),
+            FileCall::Rename { from, to, flags } => {
+                let flags = RenameFlags::from_bits_retain(flags);
+                self.locate_pair(caller, from, to).and_then(|(from, to)| match from.is_git() {
+                    true => self.git_move(&from, &to, flags, false),
+                    false if flags.contains(RenameFlags::WHITEOUT) => Some(Err(Errno::INVAL)),
+                    false => Some(from.rename_to(&to, flags)),
+                })
+            }
+            FileCall::HardLink { from, to } => {
+                self.locate_pair(caller, from, to).and_then(|(from, to)| match from.is_git() {
+                    true => self.git_move(&from, &to, RenameFlags::empty(), true),
+                    false => Some(hard_link(&from, &to)),
+                })
+            }
             _ => None,
         };
         Ok(Some(made.map_or(Response::Continue, Response::Return)))
     }
 
-    /// The name at `place`, if it is one beside a protected path, which only we can write.
     fn locate_beside(&self, caller: &Caller, place: Place) -> Option<Name> {
-        self.locate(caller, place).filter(|name| name.writer == Writer::Supervisor)
+        self.locate(caller, place).filter(Name::is_beside)
     }
 
     fn open_for(
@@ -220,9 +225,11 @@ impl Notifier {
         flags: OFlags,
         mode: u32,
     ) -> Result<Option<Response>> {
-        let Some(name) = self.locate(caller, at) else { return Ok(Some(Response::Continue)) };
-        let is_beside = name.writer == Writer::Supervisor;
-        if is_beside && name.kind == Some(Kind::Other) && !flags.contains(OFlags::EXCL) {
+        let Some(name) = self.locate(caller, at) else {
+            self.note_stopped_checkout(caller, at);
+            return Ok(Some(Response::Continue));
+        };
+        if name.is_beside() && name.kind == Some(Kind::Other) && !flags.contains(OFlags::EXCL) {
             let (dir, name) = name.split()?;
             let found = fs::openat(
                 dir,
@@ -234,16 +241,22 @@ impl Notifier {
                 return self.open_fifo(caller, found, flags);
             }
         }
-        let is_ours = if flags.contains(OFlags::TMPFILE) {
-            is_beside
-        } else {
-            name.is_ours(false) && name.is_file_or_absent()
-        };
-        if !is_ours {
+        let Some(file) = self.open_if_ours(&name, flags, masked(caller, mode)?) else {
             return Ok(Some(Response::Continue));
+        };
+        Ok(Some(Response::Descriptor {
+            fd: file?.into(),
+            close_on_exec: flags.contains(OFlags::CLOEXEC),
+        }))
+    }
+
+    fn open_if_ours(&self, name: &Name, flags: OFlags, mode: Mode) -> Option<Result<File>> {
+        let is_unnamed = flags.contains(OFlags::TMPFILE);
+        if name.is_git() && !is_unnamed {
+            return self.git_open(name, flags, mode);
         }
-        let fd = self.open(&name, flags, masked(caller, mode)?)?.into();
-        Ok(Some(Response::Descriptor { fd, close_on_exec: flags.contains(OFlags::CLOEXEC) }))
+        (name.is_beside() && (is_unnamed || name.is_file_or_absent()))
+            .then(|| name.open(flags, mode))
     }
 
     /// Makes or empties a file and opens it, if the policy lets anyone write it.
@@ -254,19 +267,29 @@ impl Notifier {
         flags: OFlags,
         mode: u32,
     ) -> Result<Option<File>> {
-        let is_writable = |name: &Name| name.is_ours(false) || name.writer == Writer::Command;
-        match self.locate(caller, at).filter(|name| is_writable(name) && name.is_file_or_absent()) {
-            Some(name) => self.open(&name, flags, masked(caller, mode)?).map(Some),
+        match self.locate(caller, at) {
+            Some(name) if name.writer == Writer::Command && name.is_file_or_absent() => {
+                name.open(flags, masked(caller, mode)?).map(Some)
+            }
+            Some(name) => self.open_if_ours(&name, flags, masked(caller, mode)?).transpose(),
             None => Ok(None),
         }
     }
 
-    fn remove(&self, name: &Name, directory: bool) -> Result<()> {
-        self.check_if_lock(name)?;
-        self.git_locks.forget(&name.path);
-        let (dir, name) = name.split()?;
+    fn remove(&self, caller: &Caller, at: Place, directory: bool) -> Option<Result<()>> {
+        let Some(name) = self.locate(caller, at) else {
+            // git tries to remove the directory of each file that it has removed.
+            if !directory {
+                self.note_stopped_checkout(caller, at);
+            }
+            return None;
+        };
         let flags = if directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        fs::unlinkat(dir, name, flags)
+        match name.is_git() {
+            _ if !self.may_move(&name) => None,
+            true => self.git_remove(&name, directory),
+            false => name.is_beside().then(|| name.unlink(flags)),
+        }
     }
 
     fn may_move(&self, name: &Name) -> bool {
@@ -278,31 +301,12 @@ impl Notifier {
     fn locate_pair(&self, caller: &Caller, from: Place, to: Place) -> Option<(Name, Name)> {
         let from = self.locate(caller, from)?;
         let to = self.locate(caller, to)?;
-        let is_ours = if matches!(to.writer, Writer::Git(GitWrite::Checked(_))) {
-            from.is_git_lock()
-        } else if from.is_git() || to.is_git() {
-            (from.is_git_data() || from.is_git_lock()) && to.is_git_data()
-        } else {
-            from.writer == Writer::Supervisor || to.writer == Writer::Supervisor
-        };
-        (is_ours && self.may_move(&from) && self.may_move(&to)).then_some((from, to))
-    }
-
-    fn rename(&self, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
-        if flags.contains(RenameFlags::WHITEOUT)
-            || to.is_git() && flags.contains(RenameFlags::EXCHANGE)
-        {
-            return Err(Errno::INVAL);
-        }
-        let (from_dir, from_name) = from.split()?;
-        let (to_dir, to_name) = to.split()?;
-        self.check_if_lock(from)?;
-        if let Writer::Git(GitWrite::Checked(kind)) = to.writer {
-            self.check_and_copy(from, to, kind)?;
-        }
-        fs::renameat_with(from_dir, from_name, to_dir, to_name, flags)?;
-        self.git_locks.forget(&from.path);
-        Ok(())
+        let is_ours =
+            from.is_git() == to.is_git() && (from.is_git() || from.is_beside() || to.is_beside());
+        // A config that is shown without its credentials has a rule of its own.
+        let may_replace =
+            self.may_move(&to) || to.is_git() && self.policy.files.redacted.contains_key(&to.path);
+        (is_ours && self.may_move(&from) && may_replace).then_some((from, to))
     }
 
     fn truncate(&self, name: Option<Name>, length: u64) -> Option<Result<()>> {
@@ -311,15 +315,16 @@ impl Notifier {
         let is_unguarded = !host.has_namespaces()
             && host.landlock < ABI_TRUNCATE
             && !self.policy.waives(Guarantee::Files);
-        let is_ours =
-            |name: &Name| name.is_ours(false) || is_unguarded && name.writer == Writer::Command;
-        let Some(name) = name.filter(is_ours) else {
+        let open = |name: Name| match name.writer {
+            Writer::Command if is_unguarded => Some(name.open(OFlags::WRONLY, Mode::empty())),
+            _ => self.open_if_ours(&name, OFlags::WRONLY, Mode::empty()),
+        };
+        let Some(file) = name.and_then(open) else {
             return is_unguarded.then_some(Err(Errno::ACCESS));
         };
         if self.policy.limit(Limit::FileSize).is_some_and(|most| length > most) {
             return Some(Err(Errno::FBIG));
         }
-        let file = self.open(&name, OFlags::WRONLY, Mode::empty());
         Some(file.and_then(|file| fs::ftruncate(file, length)))
     }
 }
@@ -330,7 +335,7 @@ fn masked(caller: &Caller, mode: u32) -> Result<Mode> {
     Ok(Mode::from_raw_mode(mode & 0o7777 & !umask))
 }
 
-fn hard_link(from: &Name, to: &Name) -> Result<()> {
+pub(super) fn hard_link(from: &Name, to: &Name) -> Result<()> {
     let (from_dir, from_name) = from.split()?;
     let (to_dir, to_name) = to.split()?;
     fs::linkat(from_dir, from_name, to_dir, to_name, AtFlags::empty())

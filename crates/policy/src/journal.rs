@@ -29,6 +29,7 @@ struct Entries {
     kept: [usize; 2],
     overflowed: bool,
     notes: Vec<Note>,
+    failure: Option<String>,
 }
 
 #[derive(Default)]
@@ -73,6 +74,15 @@ impl Journal {
     /// Keeps a failure that the command could not have seen.
     pub fn warn(&self, warning: String) {
         self.keep(Note { text: warning, is_warning: true });
+    }
+
+    /// Keeps a reason for the run to fail, whatever the command says.
+    pub fn fail(&self, cause: String) {
+        lock(&self.entries).failure.get_or_insert(cause);
+    }
+
+    pub fn take_failure(&self) -> Option<String> {
+        lock(&self.entries).failure.take()
     }
 
     fn keep(&self, note: Note) {

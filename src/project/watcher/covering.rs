@@ -236,12 +236,15 @@ impl Watcher {
             }
             _ => arrival.was_read || arrival.opens > i32::from(is_open_here),
         };
-        was_read && meta.len() > 0 || is_held(false)
+        // The host's git reads its config again as soon as it has written it.
+        let is_gits_own = path.ends_with(".git/config")
+            && self.activity().is_some_and(|it| !self.history.may_have_read(changed(&meta), &it));
+        was_read && meta.len() > 0 && !is_gits_own || is_held(false)
     }
 
     fn end_for(&mut self, path: &Path) {
         self.breach.get_or_insert(format!(
-            "the host saved {}, and it was opened before it could be covered",
+            "the host saved {}, and it was opened while it was not covered",
             quoted(path)
         ));
     }

@@ -107,6 +107,10 @@ impl Watcher {
     /// Leaves to the host those of `hazards` that it made while the run stood still.
     fn adopt(&mut self, hazards: Vec<Hazard>) {
         for (path, remedy) in hazards {
+            if remedy == Remedy::SetAside && self.is_checked_out(&path) == Some(true) {
+                self.adopt_one(&path);
+                continue;
+            }
             let can_be_hosts = remedy != Remedy::Unlock && !self.condemned.contains(&path);
             if !can_be_hosts
                 || !changes_in(&path).is_some_and(|(earliest, _)| self.is_idle_since(earliest))
@@ -114,15 +118,39 @@ impl Watcher {
                 self.condemned.insert(path);
                 continue;
             }
-            self.trust_as_it_is(&path);
-            if let Some(meta) = path.symlink_metadata().ok().filter(|meta| !meta.is_symlink())
-                && !self.covers.contains_key(&path)
-                && self.trusted.get(&path).is_some_and(|it| Some(*it) == as_it_is(&path))
-                && self.cover(&path, &Cover::ReadOnly, Node::from(&meta))
-            {
-                self.trust(&path, Trust::Covered(Node::from(&meta).identity()));
+            self.adopt_one(&path);
+        }
+    }
+
+    fn adopt_one(&mut self, path: &Path) {
+        self.trust_as_it_is(path);
+        if let Some(meta) = path.symlink_metadata().ok().filter(|meta| !meta.is_symlink())
+            && !self.covers.contains_key(path)
+            && self.cover(path, &Cover::ReadOnly, Node::from(&meta))
+            && self.trusted.get(path).is_some_and(|it| Some(*it) == as_it_is(path))
+            && !self.sandbox.as_ref().is_some_and(|(handle, _)| handle.has_open(&meta, true))
+        {
+            self.trust(path, Trust::Covered(Node::from(&meta).identity()));
+        }
+    }
+
+    /// Whether the host's git has written all that is at `top`. Absent if it is still at work.
+    fn is_checked_out(&self, top: &Path) -> Option<bool> {
+        let before = as_it_is(top);
+        let mut pending = vec![top.to_owned()];
+        while let Some(path) = pending.pop() {
+            match path.symlink_metadata() {
+                Ok(meta) if meta.is_dir() && before.is_some() => {
+                    pending.extend(path.read_dir().ok()?.flatten().map(|it| it.path()))
+                }
+                Ok(meta) if meta.is_file() && self.policy.is_checked_out(&path)? => {}
+                _ => return Some(false),
             }
         }
+        Some(
+            before == as_it_is(top)
+                && (top.is_file() || top.read_dir().is_ok_and(|mut it| it.next().is_some())),
+        )
     }
 
     pub(super) fn adopt_hosts_changes(&mut self, mut surveys: Surveys) {
@@ -146,14 +174,25 @@ impl Watcher {
             return;
         }
         self.adopt(hazards);
-        let swept = sweep(|| find(self));
+        let swept = sweep(|| {
+            let mut hazards = find(self)?;
+            hazards.retain(|(path, _)| self.is_checked_out(path) == Some(false));
+            Ok(hazards)
+        });
         self.condemned.retain(|path| !swept.held.iter().any(|(held, _)| held == path));
         self.swept.add(swept);
     }
 
     pub(super) fn hold_all(&mut self, mut surveys: Surveys) {
         self.review_trust();
-        self.swept.add(sweep(|| self.baseline.hazards(&mut |scope| surveys.of(scope))));
+        let swept = sweep(|| {
+            let mut hazards = self.baseline.hazards(&mut |scope| surveys.of(scope))?;
+            hazards.retain(|(path, remedy)| {
+                *remedy != Remedy::SetAside || self.is_checked_out(path) != Some(true)
+            });
+            Ok(hazards)
+        });
+        self.swept.add(swept);
         self.condemned.clear();
     }
 }

@@ -18,10 +18,12 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use stockade_git::private::Links;
 use stockade_policy::Policy;
 use stockade_policy::journal::Journal;
 use stockade_policy::names::is_packaged;
-use stockade_policy::project::{Baseline, Cover, Found};
+use stockade_policy::paths::is_missing;
+use stockade_policy::project::{Baseline, Cover, Finding, Found, hard_links};
 
 /// A command waits for this many directories to be watched. The rest are watched if it lasts.
 const WATCHED_AT_ONCE: usize = 32;
@@ -53,6 +55,9 @@ pub struct Watcher {
     trusted: HashMap<PathBuf, Trust>,
     /// Hazards that are the run's, whatever the host does to them later.
     condemned: HashSet<PathBuf>,
+    links: Vec<Links>,
+    /// How many names in packages had others at the last search.
+    hard_links: usize,
     ledger: Option<(Arc<Guardian>, Entry)>,
     /// The sandbox has had no process since it was last swept.
     pub is_quiet: bool,
@@ -72,12 +77,19 @@ impl Watcher {
     ) -> io::Result<Self> {
         let mut baseline = Baseline::default();
         let mut ledger = None;
-        if !policy.is_staged && !policy.project.baseline.scopes.is_empty() {
-            baseline = Baseline { began: history::now(), ..policy.project.baseline.clone() };
+        let homes = &policy.git.homes;
+        if !policy.is_staged && (!policy.project.baseline.scopes.is_empty() || !homes.is_empty()) {
+            baseline = Baseline {
+                began: history::now(),
+                homes: homes.clone(),
+                ..policy.project.baseline.clone()
+            };
             let guardian = guardian()?;
             ledger = Some((guardian.clone(), guardian.enter(&baseline)?));
         }
         let mut watcher = Self {
+            links: homes.iter().map(Links::make).collect::<io::Result<_>>()?,
+            hard_links: 0,
             events: if policy.project.scopes.is_empty() { None } else { Events::new() },
             policy,
             sandbox: None,
@@ -288,7 +300,32 @@ impl Watcher {
         let covered = self.covers.keys().chain(policy.absent_in_sight());
         let changed = Vec::from_iter(covered.filter(|path| self.has_changed(path)).cloned());
         self.arrivals.pending.extend(changed);
+        if !scopes.is_empty() && !policy.is_staged && self.ended.is_none() {
+            self.unshare_new_packages(&surveys);
+        }
         surveys
+    }
+
+    /// The host can install packages from its store during a run.
+    fn unshare_new_packages(&mut self, surveys: &Surveys) {
+        let findings = surveys.taken.iter().flat_map(|(_, findings)| findings);
+        let is_linked =
+            |(path, found): &&Finding| matches!(found, Found::HardLink { .. }) && is_packaged(path);
+        let linked = Vec::from_iter(findings.filter(is_linked).cloned());
+        if std::mem::replace(&mut self.hard_links, linked.len()) == linked.len() {
+            return;
+        }
+        let Policy { project, files, caller, .. } = &*self.policy;
+        for names in hard_links::find(&linked, &project.scopes, files, caller.cache).to_copy {
+            if is_packaged(&names[0])
+                && let Err(error) = super::unshare(&names)
+                && !is_missing(&error)
+            {
+                self.breach.get_or_insert(format!(
+                    "a file that is hard-linked from outside could not be copied ({error})"
+                ));
+            }
+        }
     }
 
     /// Looks at the tree and at the run's counters. It is called from time to time.
@@ -344,6 +381,11 @@ impl Watcher {
     pub fn finish(&mut self, last: Activity) {
         self.ended = Some(last);
         self.settle(true);
+        if let Some(command) = self.links.drain(..).find_map(|links| links.unfinished())
+            && let Some((_, journal)) = &self.sandbox
+        {
+            journal.warn(format!("git has not finished, and only a run can go on with it: stockade run -p git -- git {command}"));
+        }
         self.sandbox = None;
         self.ledger = None;
     }

@@ -29,7 +29,10 @@ impl Policy {
     pub fn write_access(&self, path: &Path) -> Option<WriteAccess> {
         match self.files.access(path)? {
             Access::Write => Some(WriteAccess::Granted),
-            access if access.is_readable() && self.commits() => {
+            access
+                if (access.is_readable() || self.files.redacted.contains_key(path))
+                    && self.commits() =>
+            {
                 self.git_write(path).map(WriteAccess::Commit)
             }
             _ => None,

@@ -101,6 +101,10 @@ impl Policy {
     }
 
     fn hold_git(&mut self, ceiling: &Policy) -> Result<()> {
+        if self.git.signs && !ceiling.git.signs {
+            return Err(exceeds("git.sign", "it does not sign"));
+        }
+        self.git.lfs_caches.retain(|dir| self.files.is_readable(dir));
         if self.git.access != GitAccess::Commit {
             return Ok(());
         }

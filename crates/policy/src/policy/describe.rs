@@ -40,6 +40,9 @@ impl Policy {
                 add("commit", text(&dir.path), &Origin::implied("git.access"));
             }
         }
+        if self.git.signs {
+            add("sign", "through your agents".into(), &Origin::implied("git.sign"));
+        }
         if self.discards_writes {
             add("writes", "discarded".into(), &Origin::implied("filesystem.discard_writes"));
         }

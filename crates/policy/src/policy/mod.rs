@@ -132,6 +132,7 @@ impl Policy {
             policy.hold_under(ceiling)?;
         }
         policy.check_working_directory(&policy.files, recorder)?;
+        policy.check_git_config()?;
         Ok(Self { ceiling: ceiling.map(Arc::new), ..policy })
     }
 
@@ -250,6 +251,13 @@ impl Policy {
         let sees_checkout =
             request.is_interactive && request.ceiling.is_empty() && wants_checkout == Some(true);
         self.git = git::Git::discover(self.git.access, sees_checkout, &mut grants)?;
+        self.git.signs = layers.iter().rev().find_map(|layer| layer.profile.git.sign) == Some(true);
+        self.git.show_alternates(&mut grants)?;
+        let is_at_work =
+            request.is_interactive && request.ceiling.is_empty() && grants.can_write(&self.cwd);
+        if self.git.access == GitAccess::Commit || is_at_work && self.git.top.is_some() {
+            self.git.show_user_config(&mut grants, &mut self.env)?;
+        }
         let profiles = layers.iter().filter_map(|layer| layer.file.as_ref());
         let profiles = Vec::from_iter(profiles.map(|file| self.caller.cwd.join(file)));
         if let Some(origin) = self.waived.get(&Guarantee::Files) {
@@ -272,6 +280,12 @@ impl Policy {
             for dir in own_directories() {
                 grants.reserve(&dir, Access::Protect, OWN_FILES)?;
             }
+            grants.add(
+                &git::GitHome::parent(),
+                Access::Deny,
+                Origin::implied("other projects' history"),
+                false,
+            )?;
             for path in &self.exec.named {
                 grants.reserve(path, Access::Protect, "an allowed or pinned program")?;
             }
@@ -289,6 +303,13 @@ impl Policy {
                 project::survey(&mut grants, &mut files, &mut self.git, &profiles, waives_files)?
                     .into();
         }
+        self.git.find_places(&mut grants)?;
+        self.git
+            .lfs_caches
+            .retain(|dir| matches!(files.access(dir), Some(Access::Read | Access::Protect)));
+        self.git.homes.retain(|home| {
+            matches!(files.access(&home.git_dir), Some(Access::Read | Access::Protect))
+        });
         self.files = files;
         Ok(())
     }
@@ -340,9 +361,10 @@ impl Policy {
 
     /// Readies the policy for a run whose writes go to a layer. Nothing in a layer reaches the host
     /// unless it is applied, and `apply` takes of a git directory only what a commit writes. So
-    /// there git can be given the directory, less its config, hooks and reftable.
+    /// there git can be given the directory, less its hooks.
     pub fn stage(&mut self) {
         self.is_staged = true;
+        self.git.homes.clear();
         if self.git.access != GitAccess::Commit {
             return;
         }
@@ -350,12 +372,7 @@ impl Policy {
             let Some(rule) = self.files.governing(&dir.path).map(|(_, rule)| rule.clone()) else {
                 continue;
             };
-            for (name, access) in [
-                ("", Access::Write),
-                ("config", Access::Protect),
-                ("hooks", Access::Protect),
-                ("reftable", Access::Protect),
-            ] {
+            for (name, access) in [("", Access::Write), ("hooks", Access::Protect)] {
                 let path: PathBuf = dir.path.join(name).components().collect();
                 if let Ok(meta) = path.symlink_metadata()
                     && !meta.is_symlink()

@@ -45,6 +45,10 @@ pub(crate) struct Git {
     pub scripts: Patterns,
     pub hook_managers: Vec<Vec<String>>,
     pub harmless: Patterns,
+    pub changeable: Patterns,
+    pub needed: Patterns,
+    pub useful: Patterns,
+    pub keys: Patterns,
     pub state: Vec<String>,
 }
 

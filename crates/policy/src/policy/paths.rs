@@ -281,6 +281,13 @@ pub fn is_within(path: &Path, dir: &Path) -> bool {
         .is_some_and(|rest| rest.first().is_none_or(|&next| next == b'/') || dir == b"/")
 }
 
+/// `path` with `suffix` after its last name.
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut text = path.as_os_str().to_owned();
+    text.push(suffix);
+    text.into()
+}
+
 pub fn is_missing(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }

@@ -13,10 +13,11 @@ use std::sync::{Arc, OnceLock};
 const MAX_DEPTH: usize = 8;
 const MAX_LAYERS: usize = 64;
 
-const BUILT_IN: [(&str, &str); 5] = [
+const BUILT_IN: [(&str, &str); 6] = [
     ("workspace", include_str!("../../profiles/workspace.toml")),
     ("strict", include_str!("../../profiles/strict.toml")),
     ("git", include_str!("../../profiles/git.toml")),
+    ("sign", include_str!("../../profiles/sign.toml")),
     ("system", include_str!("../../profiles/system.toml")),
     ("credentials", include_str!("../../profiles/credentials.toml")),
 ];
@@ -161,7 +162,12 @@ pub fn stack(references: &[Reference]) -> Result<Vec<Arc<Layer>>> {
         refuse_ambiguous(reference)?;
         stack.push(load(reference)?)?;
     }
-    if stack.layers.iter().all(|layer| layer.profile.extends.is_none()) {
+    // `sign` is an add-on that brings another, and no base.
+    if stack
+        .layers
+        .iter()
+        .all(|layer| layer.profile.extends.is_none() || layer.origin("", 0, "").is_from("sign"))
+    {
         let above = stack.layers.split_off(1);
         stack.push(named("workspace")?)?;
         stack.layers.extend(above);

@@ -164,6 +164,8 @@ tables! {
         pub access: Option<GitAccess>,
         /// Whether `stockade run`, started in a tracked subdirectory, can read the rest of the checkout.
         pub checkout: Option<bool>,
+        /// Whether a run that commits can have your SSH or GnuPG agent sign.
+        pub sign: Option<bool>,
     }
 }
 
@@ -178,7 +180,7 @@ pub enum GitAccess {
     None,
     /// Read it, from a linked worktree or submodule too.
     Read,
-    /// Also write objects, refs and the index.
+    /// Also write objects, refs, the index and harmless settings.
     Commit,
 }
 

@@ -26,7 +26,7 @@ bitflags::bitflags! {
         const SIGNALS = 1 << 6;
         /// Keep the dynamic loader from being run as a program.
         const LOADER = 1 << 7;
-        /// See renames, to say why a staged one failed.
+        /// Rename directories in a layer, which overlayfs does not.
         const RENAMES = 1 << 8;
         /// See every use of a path and every refused call.
         const EXPLAIN = 1 << 9;
@@ -34,6 +34,10 @@ bitflags::bitflags! {
         const MASKS = 1 << 10;
         /// Judge and make every open for reading, where Landlock cannot hide a file.
         const READS = 1 << 11;
+        /// Make git's changes of mode and times in the git directory.
+        const COMMITS = 1 << 12;
+        /// Show git its private files, where there are no mounts.
+        const PRIVATE = 1 << 13;
     }
 }
 
@@ -49,7 +53,10 @@ pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
     let mut chosen = Intercept::empty();
 
     let sees_connections = has_gateway(policy, setup) || !host.no_listener;
-    chosen.set(Intercept::CONNECT, keeps(Guarantee::Network) && sees_connections || setup.explain);
+    chosen.set(
+        Intercept::CONNECT,
+        keeps(Guarantee::Network) && sees_connections || setup.explain || policy.git.signs,
+    );
     let makes_connections = no_namespaces && keeps(Guarantee::Network);
     chosen.set(Intercept::IP, makes_connections);
     // Landlock cannot judge a connection that the supervisor makes.
@@ -60,6 +67,8 @@ pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
         host.no_listener && policy.waives(Guarantee::Metadata) && abi >= ABI_TRUNCATE;
     let writes_beside_protected = no_namespaces && abi > 0 && !does_without_writes;
     chosen.set(Intercept::WRITES, writes_beside_protected || policy.commits() && !policy.is_staged);
+    chosen.set(Intercept::COMMITS, !policy.git.homes.is_empty());
+    chosen.set(Intercept::PRIVATE, no_namespaces && !policy.git.homes.is_empty());
 
     if no_namespaces && abi > 0 && !host.no_listener {
         chosen.set(Intercept::MASKS, policy.files.with(Access::Mask).next().is_some());

@@ -74,6 +74,7 @@ pub(crate) fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'
     for (path, rule) in policy.files.rules.iter().filter(|(path, _)| path.parent().is_some()) {
         root.add_rule(path, rule);
     }
+    root.add_git_places();
     root.add_terminals();
     for (path, target) in &policy.files.links {
         root.add_link(path, target);
@@ -310,6 +311,29 @@ impl Builder<'_> {
         for (path, cover) in links.chain(parents) {
             let target = view.join(path.strip_prefix(grant).unwrap_or(path));
             self.mount(cover, &target, Mode::ReadOnly, Rights::empty());
+        }
+    }
+
+    fn add_git_places(&mut self) {
+        let policy = self.policy;
+        for home in &policy.git.homes {
+            self.add_mount_point(&home.view, true);
+            self.mount(
+                Source::Host(c_path(home.private())),
+                &home.view,
+                Mode::ReadOnly,
+                Rights::empty(),
+            );
+        }
+        // git-lfs stores each file that `git status` asks it about.
+        for dir in &policy.git.lfs_caches {
+            let (scratch, _) = self.staging_directory(0o755);
+            self.mount(
+                scratch,
+                dir,
+                Mode::Writable,
+                rights_of(Access::Scratch, policy) - Rights::EXECUTE,
+            );
         }
     }
 

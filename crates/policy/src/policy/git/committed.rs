@@ -2,17 +2,13 @@
 //! what was committed.
 
 use super::check_index::{is_blob, without_crlf};
-use super::{common_dir, enclosing_trees, git_dir_at, hash_len, index};
+use super::objects::Objects;
+use super::{common_dir, enclosing_trees, git_dir_at, index, read, refs};
 use crate::policy::cache::Cache;
 use crate::policy::names::name_of;
 use crate::policy::paths::Recorder;
-use gix_object::FindExt;
-use gix_ref::file::{ReferenceExt, Store};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-
-/// No tree or commit comes near this.
-const MAX_BYTES: u64 = 64 << 20;
 
 /// Whether the index in the git directory `dir` has something in the directory `path`.
 pub(super) fn is_tracked(recorder: &Recorder, cache: Cache, dir: &Path, path: &Path) -> bool {
@@ -34,20 +30,46 @@ pub(crate) fn is_committed(
     let check = || {
         let top = enclosing_trees(recorder, path.parent()?).next()?;
         let dir = git_dir_at(recorder, &top.join(".git")).ok()??;
-        let inside = path.strip_prefix(top).ok()?;
+        let inside = path.strip_prefix(top).ok().filter(|it| !it.starts_with(".git"))?;
         let id = staged_id(recorder, cache, &dir, inside)?;
         let contents = contents()?;
         if !is_blob(&id, &contents) && !is_blob(&id, &without_crlf(&contents)) {
             return None;
         }
         let common = common_dir(recorder, &dir).ok()?;
-        // A reftable cannot be read here. What is staged is in the repository's objects too.
+        let objects = Objects::new([common.join("objects")], id.len());
+        let tree = objects.commit(&refs::head(&dir, &common, &refs::on_host)?).ok()?.tree;
+        let path = inside.as_os_str().as_bytes();
+        let is_on_the_way =
+            |it: &[u8]| path.strip_prefix(it).is_some_and(|rest| matches!(rest, [] | [b'/', ..]));
         Some(
-            common.join("reftable").is_dir()
-                || committed_id(recorder, &dir, &common, inside)? == id,
+            objects
+                .changes(None, &tree, b"", is_on_the_way)
+                .ok()?
+                .iter()
+                .any(|it| *it.path == *path && it.id[..] == id[..]),
         )
     };
     check() == Some(true)
+}
+
+/// Whether the file at the real path `path` is just what the index has for it, as after a
+/// checkout. Absent while git is at work and may yet make it so.
+pub(crate) fn is_checked_out(cache: Cache, path: &Path) -> Option<bool> {
+    let recorder = Recorder::default();
+    let Some(top) = path.parent().and_then(|dir| enclosing_trees(&recorder, dir).next()) else {
+        return Some(false);
+    };
+    let Ok(Some(dir)) = git_dir_at(&recorder, &top.join(".git")) else { return Some(false) };
+    let locked_since = dir.join("index.lock").metadata().and_then(|meta| meta.modified());
+    let check = || {
+        let id = staged_id(&recorder, cache, &dir, path.strip_prefix(top).ok()?)?;
+        let contents = read::contents(&read::open_real(path).ok()?, 16 << 20).ok()?;
+        Some(is_blob(&id, &contents) || is_blob(&id, &without_crlf(&contents)))
+    };
+    let is_at_work =
+        locked_since.is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() < 10));
+    Some(check() == Some(true)).filter(|&is_so| is_so || !is_at_work)
 }
 
 /// Most such files are untracked, and the index says so without any object being read.
@@ -55,32 +77,11 @@ fn staged_id(recorder: &Recorder, cache: Cache, dir: &Path, path: &Path) -> Opti
     let ending = [b"/", name_of(path)].concat();
     let alike = index::remembered(recorder, cache, dir, &ending, |entries| {
         let alike =
-            entries.iter().filter(|it| it.path.ends_with(&ending) || it.path == ending[1..]);
-        Vec::from_iter(alike.map(|it| [hex::encode(it.id).as_bytes(), b" ", &it.path].concat()))
+            entries.iter().filter(|it| it.path.ends_with(&ending) || *it.path == ending[1..]);
+        Vec::from_iter(alike.map(|it| [hex::encode(&it.id).as_bytes(), b" ", &it.path].concat()))
             .join(&0)
     });
     let wanted = [b" ", path.as_os_str().as_bytes()].concat();
     let alike = alike.ok()?;
     alike.split(|&byte| byte == 0).find_map(|line| hex::decode(line.strip_suffix(&*wanted)?).ok())
-}
-
-fn committed_id(recorder: &Recorder, dir: &Path, common: &Path, path: &Path) -> Option<Vec<u8>> {
-    let is_long = hash_len(recorder, dir).ok()? == 32;
-    let hash = if is_long { gix_hash::Kind::Sha256 } else { gix_hash::Kind::Sha1 };
-    let options = gix_odb::store::init::Options {
-        alloc_limit_bytes: Some(MAX_BYTES as usize),
-        current_dir: Some("/".into()),
-        ..Default::default()
-    };
-    let objects = gix_odb::at_opts(common.join("objects"), hash, None, options).ok()?;
-    let refs = if dir == common {
-        Store::at(dir.into(), hash)
-    } else {
-        Store::for_linked_worktree(dir.into(), common.into(), hash)
-    };
-    let commit = refs.find("HEAD").ok()?.peel_to_id(&refs, &objects).ok()?;
-    let (mut outer, mut inner) = (Vec::new(), Vec::new());
-    let tree = objects.find_commit_iter(&commit, &mut outer).ok()?.tree_id().ok()?;
-    let tree = objects.find_tree_iter(&tree, &mut outer).ok()?;
-    Some(tree.lookup_entry_by_path(&objects, &mut inner, path).ok()??.oid.as_bytes().into())
 }

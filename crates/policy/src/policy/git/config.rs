@@ -18,6 +18,11 @@ pub(crate) struct Section {
 }
 
 impl Section {
+    /// Each setting, by its lower-case `section.key`.
+    pub fn settings_of(&self) -> impl Iterator<Item = (String, &Path)> {
+        self.settings.iter().map(|(key, value)| (self.dotted(key), &**value))
+    }
+
     /// `key` as `section.key`, in lower case.
     pub fn dotted(&self, key: &str) -> String {
         format!("{}.{key}", self.name).to_ascii_lowercase()
@@ -74,9 +79,7 @@ impl Config {
 
     /// Each setting, by its lower-case `section.key`.
     pub(crate) fn settings(&self) -> impl Iterator<Item = (String, &Path)> {
-        self.0.iter().flat_map(|section| {
-            section.settings.iter().map(|(key, value)| (section.dotted(key), &**value))
-        })
+        self.0.iter().flat_map(Section::settings_of)
     }
 
     /// Every value of the lower-case `section.key`.

@@ -54,7 +54,7 @@ pub fn harmless(text: Vec<u8>, may_be_tree: impl Fn(&Path) -> bool) -> Vec<u8> {
 }
 
 /// Whether `value`, taken for a URL, would make git start a program that it names.
-fn names_helper(value: &[u8]) -> bool {
+pub(super) fn names_helper(value: &[u8]) -> bool {
     let (scheme, rest) = value.split_at(memchr::memchr(b':', value).unwrap_or(value.len()));
     let is_option = scheme.starts_with(b"-") && !rest.is_empty();
     is_option || rest.starts_with(b"::") || rest.starts_with(b"://") && !SCHEMES.contains(&scheme)

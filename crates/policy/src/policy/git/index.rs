@@ -1,10 +1,12 @@
 //! Reading an index as gitformat-index(5) lays it out.
 
+use super::reader::Reader;
 use super::{hash_len, read};
 use crate::error::Result;
 use crate::policy::cache::Cache;
 use crate::policy::paths::Recorder;
-use std::ffi::{CStr, OsStr};
+use std::borrow::Cow;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Seek};
 use std::os::unix::ffi::OsStrExt;
@@ -13,18 +15,42 @@ use std::path::{Path, PathBuf};
 const TYPE: u32 = 0o170000;
 const NAME_LENGTH: u16 = 0x0fff;
 const EXTENDED: u16 = 0x4000;
+const SKIP_WORKTREE: u16 = 0x4000;
 
 /// An entry, without what it remembers of the file's times and size.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Entry<'a> {
-    pub path: Vec<u8>,
+    pub path: Cow<'a, [u8]>,
     pub mode: u32,
-    pub id: &'a [u8],
+    pub id: Cow<'a, [u8]>,
     /// Its stage, and the bits that keep git from looking at the file.
     flags: [u16; 2],
 }
 
-impl Entry<'_> {
+impl<'a> Entry<'a> {
+    /// As git makes one for a file in a directory of a sparse index.
+    pub(crate) fn skipped(path: Cow<'a, [u8]>, mode: u32, id: Cow<'a, [u8]>) -> Self {
+        Self { path, mode, id, flags: [0, SKIP_WORKTREE] }
+    }
+
+    /// All that it says, as bytes.
+    pub(crate) fn essence(&self) -> Vec<u8> {
+        let [flags, extended] = self.flags.map(u16::to_be_bytes);
+        [&self.mode.to_be_bytes()[..], &flags, &extended, &self.id, &self.path, b"\0"].concat()
+    }
+
+    pub(crate) fn is_skipped(&self) -> bool {
+        self.flags[1] & SKIP_WORKTREE != 0
+    }
+
+    pub(crate) fn is_conflicted(&self) -> bool {
+        self.flags[0] & 0x3000 != 0
+    }
+
+    pub(crate) fn is_directory(&self) -> bool {
+        self.mode & TYPE == 0o040000
+    }
+
     pub(crate) fn is_submodule(&self) -> bool {
         self.mode & TYPE == 0o160000
     }
@@ -56,8 +82,10 @@ impl<'a> Index<'a> {
             return None;
         }
         let mut index = Self::default();
-        for _ in 0..rest.u32()? {
-            let previous = index.entries.last().map_or(&[][..], |entry| &entry.path);
+        let count = rest.u32()?;
+        index.entries.reserve(bytes.len().div_ceil(64).min(count as usize));
+        for _ in 0..count {
+            let previous = index.entries.last().map_or(&[][..], |entry| &entry.path[..]);
             let entry = rest.entry(version, previous, hash_len)?;
             index.entries.push(entry);
         }
@@ -94,6 +122,7 @@ impl<'a> Index<'a> {
             }
         }
         self.entries.extend(kept);
+        self.entries.sort_by(|a, b| (&a.path, a.flags[0]).cmp(&(&b.path, b.flags[0])));
         Some(())
     }
 }
@@ -149,44 +178,7 @@ pub(crate) fn submodules(recorder: &Recorder, cache: Cache, dir: &Path) -> Resul
     Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
 }
 
-/// The bytes that are still to be read.
-struct Reader<'a>(&'a [u8]);
-
 impl<'a> Reader<'a> {
-    fn take(&mut self, length: usize) -> Option<&'a [u8]> {
-        self.0.split_off(..length)
-    }
-
-    fn u16(&mut self) -> Option<u16> {
-        Some(u16::from_be_bytes(self.take(2)?.try_into().ok()?))
-    }
-
-    fn u32(&mut self) -> Option<u32> {
-        Some(u32::from_be_bytes(self.take(4)?.try_into().ok()?))
-    }
-
-    fn u64(&mut self) -> Option<u64> {
-        Some(u64::from_be_bytes(self.take(8)?.try_into().ok()?))
-    }
-
-    fn string(&mut self) -> Option<&'a [u8]> {
-        let string = CStr::from_bytes_until_nul(self.0).ok()?.to_bytes();
-        self.take(string.len() + 1)?;
-        Some(string)
-    }
-
-    fn varint(&mut self) -> Option<usize> {
-        let mut value = 0usize;
-        loop {
-            let byte = self.take(1)?[0];
-            value += usize::from(byte & 0x7f);
-            if byte < 0x80 {
-                return Some(value);
-            }
-            value = value.checked_add(1)?.checked_mul(0x80)?;
-        }
-    }
-
     fn entry(&mut self, version: u32, previous: &[u8], hash_len: usize) -> Option<Entry<'a>> {
         /// Version 4 could otherwise make a small file take any amount of memory.
         const MAX_PATH: usize = 1 << 16;
@@ -199,7 +191,9 @@ impl<'a> Reader<'a> {
         let extended = if flags & EXTENDED == 0 { 0 } else { self.u16()? };
         // Version 4 says how much of the last name to drop.
         let kept = if version == 4 { previous.len().checked_sub(self.varint()?)? } else { 0 };
-        let path = [&previous[..kept], self.string()?].concat();
+        let rest = self.string()?;
+        let path =
+            if kept == 0 { Cow::Borrowed(rest) } else { [&previous[..kept], rest].concat().into() };
         // git trusts the stated length, so any other would make it read different entries.
         let stated = usize::from(flags & NAME_LENGTH);
         if path.len() > MAX_PATH || path.len().min(NAME_LENGTH.into()) != stated {
@@ -209,7 +203,12 @@ impl<'a> Reader<'a> {
             let length = before - self.0.len();
             self.take(length.next_multiple_of(8) - length)?;
         }
-        Some(Entry { path, mode, id, flags: [flags & !NAME_LENGTH & !EXTENDED, extended] })
+        Some(Entry {
+            path,
+            mode,
+            id: id.into(),
+            flags: [flags & !NAME_LENGTH & !EXTENDED, extended],
+        })
     }
 
     fn resolved_entries(mut self, hash_len: usize) -> Option<Vec<Entry<'a>>> {
@@ -221,7 +220,12 @@ impl<'a> Reader<'a> {
                 let mode = u32::from_str_radix(str::from_utf8(mode).ok()?, 8).ok()?;
                 if mode != 0 {
                     let id = self.take(hash_len)?;
-                    entries.push(Entry { path: path.into(), mode, id, flags: [stage << 12, 0] });
+                    entries.push(Entry {
+                        path: path.into(),
+                        mode,
+                        id: id.into(),
+                        flags: [stage << 12, 0],
+                    });
                 }
             }
         }

@@ -1,26 +1,35 @@
 //! The working directory's git repository: where its parts are, and what a commit may write.
 
 mod check;
+mod check_config;
 mod check_index;
+mod check_objects;
 pub(super) mod committed;
 mod config;
 pub(super) mod disarm;
+mod home;
 mod index;
 pub mod names;
 mod obeyed;
 mod objection;
+mod objects;
 pub(super) mod protect;
 pub(super) mod read;
+mod reader;
+pub mod refs;
+pub mod reftable;
+pub mod summary;
+pub(super) mod user_config;
 
-pub use check::check;
+pub use check::Checker;
 pub use disarm::harmless as harmless_config;
+pub use home::GitHome;
 pub use names::GitWrite;
-pub use read::MAX_BYTES;
 
 use super::Policy;
 use super::files::Access;
 use super::grants::Grants;
-use super::paths::{Recorder, parents};
+use super::paths::{Kind, Recorder, parents};
 use crate::error::{ErrorKind, Result};
 use crate::profile::{GitAccess, Origin};
 use crate::text::quoted;
@@ -51,6 +60,14 @@ pub struct Git {
     pub common: Option<PathBuf>,
     /// The real paths of what git obeys. In a tree that is read-only they get no rule of their own.
     pub obeyed: Vec<PathBuf>,
+    /// The real paths of the config files, hooks and lists without which git would act differently.
+    pub needed: Vec<PathBuf>,
+    /// Commits can be signed through the caller's agents.
+    pub signs: bool,
+    /// One for each of `dirs`, if the run commits to the host's repository itself.
+    pub homes: Vec<GitHome>,
+    /// The `lfs` directories that git-lfs may write to, although the run cannot commit.
+    pub lfs_caches: Vec<PathBuf>,
 }
 
 /// A path in a working tree that the run cannot change, and so must not have git change.
@@ -97,6 +114,21 @@ impl Git {
         Ok(git)
     }
 
+    /// Completes it, once all of `dirs` are known.
+    pub(super) fn find_places(&mut self, grants: &mut Grants) -> Result<()> {
+        for dir in &self.dirs {
+            let lfs = dir.path.join("lfs");
+            if self.access == GitAccess::Commit {
+                self.homes.push(read::naming(&dir.path, GitHome::of(&dir.path))?);
+            } else if grants.look_up(&lfs).is_some_and(|at| {
+                at.path == lfs && at.node.is_some_and(|it| it.kind == Kind::Directory)
+            }) {
+                self.lfs_caches.push(lfs);
+            }
+        }
+        Ok(())
+    }
+
     fn add_dir(&mut self, dir: GitDir) {
         if let Err(at) = self.dirs.binary_search_by(|it| dir.path.cmp(&it.path)) {
             self.dirs.insert(at, dir);
@@ -120,8 +152,15 @@ impl Policy {
     pub(crate) fn git_write(&self, path: &Path) -> Option<GitWrite> {
         let dir = self.git.dir_of(path)?;
         // A narrower rule inside the git directory still stands.
-        let (at, _) = self.files.governing(path)?;
+        let is_redacted = self.files.redacted.contains_key(path);
+        let (at, _) = self.files.governing(if is_redacted { path.parent()? } else { path })?;
         self.git.write(path).filter(|_| dir.path.starts_with(at))
+    }
+
+    /// Whether git-lfs, which stores whatever it is asked to compare, may write the real path `path`.
+    pub fn lfs_cache_write(&self, path: &Path) -> Option<GitWrite> {
+        let is_cache = self.git.lfs_caches.iter().any(|dir| path.starts_with(dir));
+        self.git_write(path).filter(|_| is_cache && self.files.is_writable(&self.cwd))
     }
 
     /// What the run must not have the host's git read or write for it in the working tree.
@@ -202,7 +241,8 @@ impl Policy {
     pub fn git_config_instead(&self) -> Option<PathBuf> {
         let files = [".gitconfig", ".config/git/config"].map(|name| self.caller.home.join(name));
         let files = files.iter().filter_map(|file| file.canonicalize().ok());
-        let (open, closed): (Vec<_>, Vec<_>) = files.partition(|it| self.files.is_readable(it));
+        let (open, closed): (Vec<_>, Vec<_>) = files
+            .partition(|it| self.files.is_readable(it) || self.files.redacted.contains_key(it));
         (!closed.is_empty()).then(|| open.into_iter().next().unwrap_or("/dev/null".into()))
     }
 }

@@ -24,18 +24,33 @@ pub(crate) struct Named {
     /// The files themselves, and the programs that they name by a path. These need not exist.
     pub paths: BTreeSet<PathBuf>,
     pub hook_directories: BTreeSet<PathBuf>,
+    /// The config files alone.
+    pub files: BTreeSet<PathBuf>,
+    /// Files without which git would quietly do something else, and those that it only reads.
+    pub needed: BTreeSet<PathBuf>,
+    pub useful: BTreeSet<PathBuf>,
+    /// What may be the paths of keys for signing.
+    pub keys: BTreeSet<PathBuf>,
     /// Words of commands, which matter only if they name a script.
     words: BTreeSet<PathBuf>,
 }
 
 impl Named {
+    pub fn xdg_directory(caller: &Caller) -> PathBuf {
+        let configured = caller.env.get(OsStr::new("XDG_CONFIG_HOME")).filter(|it| !it.is_empty());
+        configured.map_or(caller.home.join(".config"), PathBuf::from).join("git")
+    }
+
     /// By the config of the system and the user, which holds for every repository.
     pub fn globally(recorder: &Recorder, caller: &Caller) -> Result<Self> {
         let variable = |name: &str| caller.env.get(OsStr::new(name)).map(PathBuf::from);
-        let xdg = variable("XDG_CONFIG_HOME").unwrap_or_else(|| caller.home.join(".config"));
-        let mut files =
-            vec!["/etc/gitconfig".into(), xdg.join("git/config"), caller.home.join(".gitconfig")];
-        files.extend(["GIT_CONFIG_SYSTEM", "GIT_CONFIG_GLOBAL"].into_iter().filter_map(variable));
+        let system = variable("GIT_CONFIG_SYSTEM").unwrap_or("/etc/gitconfig".into());
+        let mut files = vec![
+            system,
+            Self::xdg_directory(caller).join("config"),
+            caller.home.join(".gitconfig"),
+        ];
+        files.extend(variable("GIT_CONFIG_GLOBAL"));
         files.retain(|file| file.is_absolute());
         let mut named = Self::default();
         named.add_files(recorder, files, &caller.home)?;
@@ -51,6 +66,7 @@ impl Named {
         let mut seen = BTreeSet::new();
         while let Some(file) = pending.pop() {
             self.paths.insert(file.clone());
+            self.files.insert(file.clone());
             let Some(real) = real_or_closed(recorder, &file) else { continue };
             // An include starts beside the name that its file was given by, even if that is a link.
             let beside =
@@ -69,8 +85,15 @@ impl Named {
                 pending.push(beside.join(config::expand(recorder, path, home)?));
             }
             for (key, value) in config.settings() {
+                if NAMES.git.keys.matches(key.as_bytes()) {
+                    self.keys.insert(config::expand(recorder, value, home)?);
+                }
                 if key == "core.hookspath" {
                     self.hook_directories.insert(config::expand(recorder, value, home)?);
+                } else if NAMES.git.needed.matches(key.as_bytes()) {
+                    self.needed.insert(config::expand(recorder, value, home)?);
+                } else if NAMES.git.useful.matches(key.as_bytes()) {
+                    self.useful.insert(config::expand(recorder, value, home)?);
                 } else if NAMES.git.commands.matches(key.as_bytes()) {
                     self.add_command(recorder, value, home)?;
                 }

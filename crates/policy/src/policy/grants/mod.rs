@@ -157,6 +157,17 @@ impl<'a> Grants<'a> {
         grants.any(|it| !it.origin.is_built_in() && is_within(dir, &it.at.path))
     }
 
+    pub(crate) fn can_write(&self, path: &Path) -> bool {
+        self.wanted.iter().any(|it| it.access == Access::Write && is_within(path, &it.at.path))
+    }
+
+    /// Whether the real path `path` is in no writable grant, and nothing hides it.
+    pub(crate) fn is_unruled(&self, path: &Path) -> bool {
+        let mut rules =
+            self.wanted.iter().filter(|it| matches!(it.access, Access::Deny | Access::Mask));
+        !self.can_write(path) && !rules.any(|it| is_within(path, &it.at.path))
+    }
+
     /// Denies the credential stores of each other home that a grant would show.
     pub(crate) fn deny_other_homes_credentials(&mut self, layers: &[Arc<Layer>]) -> Result<()> {
         let mut homes = Vec::new();

@@ -3,7 +3,8 @@
 use super::listing::{self, Found};
 use super::redact::redacted;
 use crate::policy::cache::Cache;
-use crate::policy::git::{committed::is_committed, read};
+use crate::policy::git::committed::{is_checked_out, is_committed};
+use crate::policy::git::{enclosing_trees, read};
 use crate::policy::names::{NAMES, is_packaged, name_of};
 use crate::policy::paths::{Node, Recorder};
 use crate::policy::{Access, Files, Policy, Rule};
@@ -69,6 +70,14 @@ impl Policy {
         self.files.redacted.get(path).cloned().unwrap_or_else(|| self.mask_comment(path))
     }
 
+    /// The file of settings at `path` as it is now, without its credentials.
+    pub fn settings_now(&self, path: &Path) -> Vec<u8> {
+        match read::open_real(path).and_then(|file| read::contents(&file, MAX_SETTINGS_BYTES)) {
+            Ok(text) => redacted(&text).unwrap_or(text),
+            Err(_) => self.mask_comment(path),
+        }
+    }
+
     fn mask_comment(&self, path: &Path) -> Vec<u8> {
         format!("{STAND_IN} To show it: {}\n", self.unmask_flag(path)).into()
     }
@@ -114,6 +123,19 @@ impl Policy {
     /// Whether [`Self::cover_for`] could give anything for `path`. It does not look at the host.
     pub fn may_need_cover(&self, path: &Path) -> bool {
         self.found_by_name(path).is_some() || self.restriction_on(path).is_some()
+    }
+
+    /// Whether the host's git has written the file at the real path `path` from an index that the
+    /// run cannot have chosen. Absent if that cannot be told yet.
+    pub fn is_checked_out(&self, path: &Path) -> Option<bool> {
+        let top =
+            enclosing_trees(&Recorder::default(), path.parent()?).next().map(|it| it.join(".git"));
+        let is_guarded = !self.commits() || !self.files.is_writable(path);
+        if is_guarded && top.is_some_and(|it| !self.files.is_writable(&it)) {
+            is_checked_out(self.caller.cache, path)
+        } else {
+            Some(false)
+        }
     }
 
     pub fn may_need_hiding(&self, path: &Path) -> bool {

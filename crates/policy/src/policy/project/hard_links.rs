@@ -2,8 +2,9 @@
 //! write to one would change the other.
 
 use super::listing::Found;
-use super::tree::Finding;
+use super::tree::{Finding, Scope};
 use crate::policy::Files;
+use crate::policy::cache::Cache;
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -14,13 +15,26 @@ const MOST_COPIED_BYTES: u64 = 1 << 30;
 const MOST_PROTECTED: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Shared {
+pub struct Shared {
     /// The names of each file that is to be replaced by a copy of itself.
     pub to_copy: Vec<Vec<PathBuf>>,
     pub to_protect: BTreeSet<PathBuf>,
 }
 
-pub(super) fn find(findings: &[Finding], files: &Files) -> Shared {
+/// `findings` are those of the index, which is taken at its word only if it shows nothing to copy.
+pub fn find(findings: &[Finding], scopes: &[Scope], files: &Files, cache: Cache) -> Shared {
+    let shared = among(findings, files);
+    if shared.to_copy.is_empty() {
+        return shared;
+    }
+    let afresh = scopes.iter().filter(|it| it.is_writable).flat_map(|scope| {
+        scope.forget();
+        scope.survey(cache).unwrap_or_default()
+    });
+    among(&Vec::from_iter(afresh), files)
+}
+
+fn among(findings: &[Finding], files: &Files) -> Shared {
     let mut by_file = HashMap::<_, (u64, u64, Vec<&Path>), foldhash::fast::RandomState>::default();
     for (path, found) in findings {
         if let Found::HardLink { device, inode, links, size } = *found {

@@ -2,9 +2,10 @@
 
 use super::listing::Found;
 use super::tree::{Finding, Scope};
-use crate::policy::git::disarm;
+use crate::policy::git::user_config::alternates_of;
+use crate::policy::git::{GitHome, disarm};
 use crate::policy::names::{NAMES, name_of};
-use crate::policy::paths::{Node, Resolver, is_within};
+use crate::policy::paths::{Node, Recorder, Resolver, is_within};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsStr;
 use std::io;
@@ -18,6 +19,10 @@ pub const HELD: &str = ".stockade-held";
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Baseline {
     pub scopes: Vec<Scope>,
+    /// These, and what the run can only read.
+    pub readable: Vec<Scope>,
+    /// The repositories that have links to private files while the run lasts.
+    pub homes: Vec<GitHome>,
     /// The projects' roots.
     #[serde(with = "super::stored::paths")]
     pub roots: Vec<PathBuf>,
@@ -191,6 +196,15 @@ impl Baseline {
 
     fn disarm(&self, dir: &Path, hazards: &mut Vec<Hazard>) {
         hazards.extend(disarm::live_files(dir).into_iter().map(|it| (it, Remedy::SetAside)));
+        // The next run would be shown what it borrows, and so would the host's git.
+        let is_readable = |store: PathBuf| {
+            store
+                .canonicalize()
+                .is_ok_and(|it| self.readable.iter().any(|scope| scope.contains(&it)))
+        };
+        if !alternates_of(&Recorder::default(), &dir.join("objects")).into_iter().all(is_readable) {
+            hazards.push((dir.join("objects/info/alternates"), Remedy::SetAside));
+        }
         for file in ["config", "config.worktree"].map(|name| dir.join(name)) {
             // A working tree elsewhere would have the host's git write there.
             let may_be_tree = |tree: &Path| {

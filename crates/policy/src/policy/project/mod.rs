@@ -2,11 +2,11 @@
 //! on unasked, and hard links. Every grant is searched for these, and they get rules of their own.
 
 mod covers;
-mod hard_links;
+pub mod hard_links;
 mod hazards;
 mod listing;
 mod redact;
-mod stored;
+pub(super) mod stored;
 mod survey;
 mod tree;
 pub mod used_profiles;
@@ -14,7 +14,7 @@ pub mod used_profiles;
 pub use covers::{Cover, STAND_IN};
 pub use hazards::{Baseline, HELD, Hazard, Remedy};
 pub use listing::Found;
-pub use redact::redacted;
+pub use redact::{redacted, restored};
 pub(super) use survey::survey;
 pub use tree::{Finding, Scope, Tree};
 

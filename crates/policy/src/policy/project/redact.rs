@@ -7,15 +7,52 @@ use std::ops::Range;
 
 /// `text` without its credentials, if it has any.
 pub fn redacted(text: &[u8]) -> Option<Vec<u8>> {
-    let mut kept = Vec::with_capacity(text.len());
-    let mut is_continued = false;
-    for line in text.split_inclusive(|&byte| byte == b'\n') {
-        let clean =
-            if is_continued { None } else { without_settings(without_url_credentials(line)) };
-        is_continued = clean.is_none() && line.trim_ascii_end().ends_with(b"\\");
-        kept.extend(clean.unwrap_or_default());
-    }
+    let kept = Vec::from_iter(lines(text).filter_map(|(_, shown)| shown).flatten());
     (kept != text).then_some(kept)
+}
+
+/// Each line of `text`, and what is shown for it.
+fn lines(text: &[u8]) -> impl Iterator<Item = (&[u8], Option<Vec<u8>>)> {
+    let mut is_continued = false;
+    text.split_inclusive(|&byte| byte == b'\n').map(move |line| {
+        let shown =
+            if is_continued { None } else { without_settings(without_url_credentials(line)) };
+        is_continued = shown.is_none() && line.trim_ascii_end().ends_with(b"\\");
+        (line, shown)
+    })
+}
+
+/// `edited`, which was made from the redacted form of the git config `real`, with the credentials
+/// back in it. Each goes back to the line or the section that it came from.
+pub fn restored(real: &[u8], edited: &[u8]) -> Vec<u8> {
+    let is_header = |line: &[u8]| line.trim_ascii_start().starts_with(b"[");
+    let mut known = Vec::new();
+    let mut section = Vec::new();
+    for (line, shown) in lines(real) {
+        if let Some(header) = shown.as_ref().filter(|it| is_header(it)) {
+            section = header.clone();
+        }
+        known.push((section.clone(), shown, line));
+    }
+    let mut text = Vec::new();
+    let mut section: &[u8] = b"";
+    text.extend(known.iter().take_while(|it| it.1.is_none()).flat_map(|it| it.2));
+    for line in edited.split_inclusive(|&byte| byte == b'\n') {
+        section = if is_header(line) { line } else { section };
+        let mut same = known.iter().enumerate().filter(|(_, it)| it.1.as_deref() == Some(line));
+        // A remote that has been renamed has another header.
+        let found = same.clone().find(|(_, it)| it.0 == section).or(same.next()).map(|(at, _)| at);
+        let Some(mut at) = found else {
+            text.extend(line);
+            continue;
+        };
+        text.extend(known[at].2);
+        at += 1;
+        while known.get(at).is_some_and(|it| it.1.is_none() && it.0 == section) {
+            text.extend(known.remove(at).2);
+        }
+    }
+    text
 }
 
 /// A reference to a variable is no secret, and the run may have been given that variable.
@@ -142,4 +179,13 @@ fn credentials_go_and_settings_stay() {
     ] {
         assert_eq!(redacted(text.as_bytes()), None, "{text}");
     }
+}
+
+#[test]
+fn an_edit_of_what_was_shown_keeps_the_credentials() {
+    let real =
+        "[remote \"a\"]\n\turl = https://S@example.com/\n[http]\n\tx = 1\n\textraheader = S\n";
+    let shown = String::from_utf8(redacted(real.as_bytes()).unwrap()).unwrap();
+    let edit = |text: &str| text.replace("\"a\"", "\"b\"") + "[branch \"c\"]\n";
+    assert_eq!(restored(real.as_bytes(), edit(&shown).as_bytes()), edit(real).as_bytes());
 }

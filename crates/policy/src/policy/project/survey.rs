@@ -6,6 +6,7 @@ use super::listing::{self, Found};
 use super::tree::{Finding, Scope};
 use super::{Project, hard_links, used_profiles};
 use crate::error::{Context, ErrorKind, Result};
+use crate::policy::git::user_config::CONFIG;
 use crate::policy::git::{Git, enclosing_trees, protect::Protector, read};
 use crate::policy::grants::Grants;
 use crate::policy::names::{NAMES, is_packaged, name_of};
@@ -41,7 +42,7 @@ pub(crate) fn survey(
     }
     let writable = Vec::from_iter(scopes.iter().filter(|it| it.is_writable).cloned());
     let mut project = Project {
-        baseline: Baseline { scopes: writable, ..Baseline::default() },
+        baseline: Baseline { scopes: writable, readable: scopes.clone(), ..Baseline::default() },
         scopes,
         ..Project::default()
     };
@@ -50,7 +51,7 @@ pub(crate) fn survey(
     grants.settle_restrictions(files);
     project.hide_secrets(grants, files, &findings)?;
     close_unknowns(grants, files, &findings)?;
-    let shared = hard_links::find(&findings, files);
+    let shared = hard_links::find(&findings, &project.scopes, files, grants.caller.cache);
     for path in &shared.to_protect {
         grants.add(
             path,
@@ -328,7 +329,10 @@ fn in_unsearched_grants(files: &Files, grants: &Grants) -> Vec<Finding> {
             ) == Some(Found::Mixed)
         };
         if !rule.is_directory()
-            && (is_mixed(path) || is_mixed(named) || named.ends_with("config.toml"))
+            && (is_mixed(path)
+                || is_mixed(named)
+                || rule.origin.is_implied_by(CONFIG)
+                || named.ends_with("config.toml"))
         {
             found.push((path.clone(), Found::Mixed));
         } else if rule.origin.is_implied_by(crate::policy::git::GIT_DIRECTORY) {

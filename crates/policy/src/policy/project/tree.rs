@@ -13,13 +13,13 @@ use serde::{Deserialize, Serialize};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::SystemTime;
 use stockade_jail::sys::lock;
 
 const MAX_DIRECTORIES: usize = 4_000_000;
 /// Fewer directories than this are not worth another thread.
-const PER_THREAD: usize = 1500;
+const PER_THREAD: usize = 200;
 const MAX_THREADS: usize = 8;
 /// Listing fewer names than this is as quick as reading a stored index.
 const WORTH_STORING: usize = 200;
@@ -96,6 +96,13 @@ impl Scope {
             cache.store(&self.cache_key(), &bytes.map_err(io::Error::other)?);
         }
         Ok(findings)
+    }
+
+    /// Has the next survey list every directory. A file can gain or lose a name while its own stays as it is.
+    pub fn forget(&self) {
+        for directory in &mut lock(&self.kept_tree()).directories {
+            directory.state = None;
+        }
     }
 
     /// The directories that the last survey found, from the root.
@@ -208,8 +215,9 @@ impl Tree {
         if count < 2 * PER_THREAD {
             return look(&self.directories);
         }
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = cores.min(MAX_THREADS).min(count / PER_THREAD);
+        static CORES: LazyLock<usize> =
+            LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let threads = (*CORES).min(MAX_THREADS).min(count / PER_THREAD);
         let (own, rest) = self.directories.split_at(count / threads);
         std::thread::scope(|scope| {
             let start =
