@@ -4,6 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+/// Each watch counts against a limit that the user's editor needs too.
+pub const MOST_DIRECTORIES: usize = 4096;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub enum Change {
@@ -52,7 +55,6 @@ mod linux {
 
     /// A user has 128 by default, and their editor needs some.
     const MOST_INSTANCES: usize = 32;
-    const MOST_DIRECTORIES: usize = 4096;
     /// A run can make events faster than they are read.
     const MOST_AT_ONCE: usize = 32 << 10;
 

@@ -4,7 +4,7 @@ mod covering;
 mod holding;
 
 use super::arrivals::Arrivals;
-use super::events::{Change, Event, Events, Instance};
+use super::events::{Change, Event, Events, Instance, MOST_DIRECTORIES};
 use super::guardian::{Entry, Guardian};
 use super::history::{self, History};
 use super::sweep::Swept;
@@ -25,8 +25,13 @@ use stockade_policy::names::is_packaged;
 use stockade_policy::paths::is_missing;
 use stockade_policy::project::{Baseline, Cover, Finding, Found, hard_links};
 
-/// A command waits for this many directories to be watched. The rest are watched if it lasts.
+/// A command waits for this many directories to be watched. More are watched if it lasts.
 const WATCHED_AT_ONCE: usize = 32;
+const WATCHED_SOON: usize = 256;
+/// How long a sandbox must live for each further directory to be watched, and for each to be
+/// searched. That keeps the cost of either near 1% of its life.
+const LIFE_PER_WATCH: Duration = Duration::from_millis(2);
+const LIFE_PER_SEARCH: Duration = Duration::from_micros(200);
 /// How long the opens of a new file are counted, in case it is renamed to a secret's name.
 const REMEMBERED: Duration = Duration::from_secs(2);
 
@@ -38,8 +43,10 @@ pub struct Watcher {
     /// Absent until the sandbox is built.
     sandbox: Option<(Arc<SandboxHandle>, Arc<Journal>)>,
     events: Option<Events>,
-    /// Whether the directories have been watched, and then whether every one of them is.
-    watches_all: Option<bool>,
+    began: Instant,
+    /// How many directories of each scope have been asked for, and whether that was all of them.
+    watched: usize,
+    watches_all: bool,
     arrivals: Arrivals,
     history: History,
     /// The last counters of a sandbox that has ended.
@@ -93,7 +100,9 @@ impl Watcher {
             events: if policy.project.scopes.is_empty() { None } else { Events::new() },
             policy,
             sandbox: None,
-            watches_all: None,
+            began: Instant::now(),
+            watched: 0,
+            watches_all: false,
             arrivals: Arrivals::default(),
             history: History::new(),
             ended: None,
@@ -117,8 +126,8 @@ impl Watcher {
 
     fn watch_first(&mut self) {
         let scopes = &self.policy.project.scopes;
-        if scopes.iter().map(|scope| scope.directory_count()).sum::<usize>() <= WATCHED_AT_ONCE {
-            return self.watch_all();
+        if self.directory_count() <= WATCHED_AT_ONCE {
+            return self.watch_up_to(WATCHED_AT_ONCE);
         }
         let Some(events) = &mut self.events else { return };
         let mut dirs =
@@ -132,20 +141,20 @@ impl Watcher {
         }
     }
 
-    /// Watches as many directories as may be, those nearest the top first.
-    fn watch_all(&mut self) {
-        let mut watches_all = self.events.is_some();
+    fn directory_count(&self) -> usize {
+        self.policy.project.scopes.iter().map(|scope| scope.directory_count()).sum()
+    }
+
+    fn watch_up_to(&mut self, most: usize) {
+        self.watched = most;
+        self.is_stale = true;
+        let Some(events) = &mut self.events else { return };
+        self.watches_all = true;
         for scope in &self.policy.project.scopes {
-            let Some(events) = &mut self.events else { break };
-            let mut dirs = scope.directories();
-            let count = dirs.len();
-            dirs.retain(|dir| !is_packaged(dir));
-            dirs.sort_by_key(|dir| dir.as_os_str().len());
-            let whole = |dir: &PathBuf| PathBuf::from_iter(scope.root.iter().chain(dir));
-            watches_all &=
-                dirs.iter().filter(|dir| events.watch_directory(&whole(dir))).count() == count;
+            let watched =
+                scope.shallowest(most).iter().filter(|dir| events.watch_directory(dir)).count();
+            self.watches_all &= watched == scope.directory_count();
         }
-        self.watches_all = Some(watches_all);
     }
 
     /// Notes when the command opens a stand-in in the sandbox that has this `root`.
@@ -209,7 +218,7 @@ impl Watcher {
                 Change::StandInOpened => self.note_stand_in(&event.path),
                 Change::Overflow => {
                     self.arrivals.forget_older_than(Duration::ZERO);
-                    self.watches_all = None;
+                    (self.watched, self.watches_all) = (0, false);
                 }
                 Change::Opened | Change::ClosedAfterReading => self.note_use(&event),
                 _ => {
@@ -261,7 +270,7 @@ impl Watcher {
             if !is_wanted
                 || !self.events.as_mut().is_some_and(|events| events.watch_directory(&dir))
             {
-                self.watches_all = self.watches_all.map(|_| false);
+                self.watches_all = false;
                 continue;
             }
             for entry in dir.read_dir().into_iter().flatten().flatten() {
@@ -278,7 +287,7 @@ impl Watcher {
 
     /// Whether the events tell of every change to the tree, and have told of none.
     fn is_as_searched(&self) -> bool {
-        self.watches_all == Some(true) && !self.is_stale
+        self.watches_all && !self.is_stale
     }
 
     /// Finds what the events have not told of. Returns what it found in the scopes that it searched.
@@ -330,19 +339,27 @@ impl Watcher {
 
     /// Looks at the tree and at the run's counters. It is called from time to time.
     pub fn check(&mut self) {
-        if self.watches_all.is_none() {
-            self.is_stale = true;
-            self.watch_all();
+        let life = self.began.elapsed();
+        let affordable =
+            (WATCHED_SOON + life.div_duration_f32(LIFE_PER_WATCH) as usize).min(MOST_DIRECTORIES);
+        if !self.watches_all
+            && (affordable >= 2 * self.watched
+                || affordable == MOST_DIRECTORIES && self.watched < affordable)
+        {
+            self.watch_up_to(affordable);
         }
         if self.is_quiet {
             return;
         }
         self.read_counters();
         self.follow_events();
-        let surveys = self.search();
-        self.cover_arrivals();
-        if !self.is_as_searched() {
-            self.adopt_hosts_changes(surveys);
+        if self.directory_count() <= WATCHED_SOON + life.div_duration_f32(LIFE_PER_SEARCH) as usize
+        {
+            let surveys = self.search();
+            self.cover_arrivals();
+            if !self.is_as_searched() {
+                self.adopt_hosts_changes(surveys);
+            }
         }
         self.hold_at_roots();
         self.arrivals.forget_older_than(REMEMBERED);

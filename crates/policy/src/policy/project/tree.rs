@@ -10,8 +10,10 @@ use crate::policy::path_map::order;
 use crate::policy::paths::{Node, is_settled, is_within};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 use serde::{Deserialize, Serialize};
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::SystemTime;
@@ -79,6 +81,30 @@ fn look_at(root: &OwnedFd, path: &Path, now: SystemTime) -> Option<State> {
     }
 }
 
+/// Most of the time of a `stat` goes on the way to the name, so siblings share that.
+fn look_at_each(root: &OwnedFd, directories: &[Directory], now: SystemTime) -> Vec<Option<State>> {
+    fn split(directory: &Directory) -> Option<(&OsStr, &Path)> {
+        let text = directory.path.as_os_str().as_bytes();
+        let at = memchr::memrchr(b'/', text)?;
+        Some((OsStr::from_bytes(&text[..at]), OsStr::from_bytes(&text[at + 1..]).as_ref()))
+    }
+    let mut states = Vec::with_capacity(directories.len());
+    for siblings in directories.chunk_by(|a, b| split(a).map(|it| it.0) == split(b).map(|it| it.0))
+    {
+        let parent = split(&siblings[0]).filter(|_| siblings.len() > 3).map(|it| it.0);
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let parent =
+            parent.and_then(|path| rustix::fs::openat(root, path, flags, Mode::empty()).ok());
+        states.extend(siblings.iter().map(
+            |directory| match parent.as_ref().zip(split(directory)) {
+                Some((parent, (_, name))) => look_at(parent, name, now),
+                None => look_at(root, &directory.path, now),
+            },
+        ));
+    }
+    states
+}
+
 impl Scope {
     /// What is notable in it now. The index is kept in this process and in `cache`.
     pub fn survey(&self, cache: Cache) -> io::Result<Vec<Finding>> {
@@ -105,9 +131,17 @@ impl Scope {
         }
     }
 
-    /// The directories that the last survey found, from the root.
-    pub fn directories(&self) -> Vec<PathBuf> {
-        lock(&self.kept_tree()).directories.iter().map(|it| it.path.clone()).collect()
+    /// Up to `most` of the directories that the last survey found, those nearest the top first.
+    /// Those in packages are left out.
+    pub fn shallowest(&self, most: usize) -> Vec<PathBuf> {
+        let tree = self.kept_tree();
+        let tree = lock(&tree);
+        let mut paths = Vec::from_iter(tree.directories.iter().map(|it| &it.path));
+        paths.sort_by_cached_key(|path| {
+            memchr::memchr_iter(b'/', path.as_os_str().as_bytes()).count()
+        });
+        let wanted = paths.into_iter().filter(|path| !names::is_packaged(path)).take(most);
+        wanted.map(|path| self.root.iter().chain(path).collect()).collect()
     }
 
     pub fn directory_count(&self) -> usize {
@@ -209,8 +243,7 @@ impl Tree {
     }
 
     fn look_at_all(&self, root: &OwnedFd, now: SystemTime) -> Vec<Option<State>> {
-        let look =
-            |part: &[Directory]| Vec::from_iter(part.iter().map(|it| look_at(root, &it.path, now)));
+        let look = |part: &[Directory]| look_at_each(root, part, now);
         let count = self.directories.len();
         if count < 2 * PER_THREAD {
             return look(&self.directories);
