@@ -96,7 +96,11 @@ fn from_the_network(input: &[u8]) -> bool {
         let mut sandbox = crate::Sandbox::new();
         sandbox.allow_host("example.com".parse().expect("a host")).rules().extends =
             Some(Vec::new());
-        Gateway::new(sandbox.resolve().expect("an empty policy").into(), Arc::default(), None)
+        Gateway::new(
+            sandbox.resolve().expect("an empty policy").into(),
+            stockade_policy::journal::Journal::new(None).into(),
+            None,
+        )
     });
     let is_request = matches!(proxy::Request::parse(input), Ok(Some(_)));
     is_request

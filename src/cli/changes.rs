@@ -56,7 +56,7 @@ impl Changes {
                 if json {
                     print::json(&outcome);
                 } else if outcome.conflicts.is_empty() {
-                    for path in &outcome.applied {
+                    for path in outcome.applied.iter().filter(|it| !it.contains("/.git/objects/")) {
                         print::line(format_args!("applied {}", name(path)));
                     }
                 } else {

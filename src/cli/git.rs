@@ -16,9 +16,8 @@ pub enum Git {
     Snapshots,
     /// Put back the refs of a snapshot, and the objects that runs have deleted
     Restore {
-        /// Its number in `stockade git snapshots`
-        #[arg(default_value_t = 1)]
-        number: usize,
+        /// Its number in `stockade git snapshots` [default: the latest whose refs differ]
+        number: Option<usize>,
     },
 }
 
@@ -29,14 +28,14 @@ impl Git {
         let now = current_refs(&home)?;
         let Self::Restore { number } = self else {
             for (number, snapshot) in (1..).zip(&snapshots) {
-                let count = differences(snapshot, &now)?.len();
                 let time = humantime::format_rfc3339_seconds(snapshot.time);
-                print::line(format_args!(
-                    "{number:3}  {time}  refs that have since moved or gone: {count}"
-                ));
+                let refs = describe(&differences(snapshot, &now)?);
+                print::line(plain(format_args!("{number:3}  {time}  since moved or gone: {refs}")));
             }
             return Ok(0);
         };
+        let differs = |it: &Snapshot| differences(it, &now).is_ok_and(|refs| !refs.is_empty());
+        let number = number.unwrap_or_else(|| snapshots.iter().position(differs).unwrap_or(0) + 1);
         match number.checked_sub(1).and_then(|at| snapshots.get(at)) {
             Some(snapshot) => restore(snapshot, &home, &now),
             None => Err(ErrorKind::Usage.because(format!(
@@ -44,6 +43,17 @@ impl Git {
                 snapshots.len()
             ))),
         }
+    }
+}
+
+fn describe(refs: &Refs) -> String {
+    const MOST_NAMED: usize = 4;
+    let names = refs.keys().take(MOST_NAMED).map(|name| quoted(OsStr::from_bytes(name)));
+    let names = Vec::from_iter(names).join(", ");
+    match refs.len() {
+        0 => "nothing".into(),
+        1..=MOST_NAMED => names,
+        count => format!("{names} and {} more", count - MOST_NAMED),
     }
 }
 
@@ -122,5 +132,10 @@ fn restore(snapshot: &Snapshot, home: &GitHome, now: &Refs) -> Result<u8> {
         "{} refs differed, and {files} files of objects were put back",
         refs.len()
     ));
+    if !refs.is_empty() {
+        print::line(
+            "the index and the files are as they were; `git reset --hard` makes them match",
+        );
+    }
     Ok(status)
 }

@@ -28,6 +28,8 @@ const RESTING: u32 = 100;
 const BURST: u32 = 16;
 const GATHERING: Duration = Duration::from_millis(2);
 
+const CANNOT: &str = "cannot guard the workspace";
+
 /// The guarantee that could no longer be kept, and why.
 pub type Breach = Arc<OnceLock<(Guarantee, String)>>;
 
@@ -37,12 +39,16 @@ pub struct PendingGuard {
     shared: Option<Arc<Guardian>>,
     own: Option<Arc<Guardian>>,
     watcher: Option<Watcher>,
+    stop: Option<Stop>,
 }
+
+/// A pipe that tells the guard's thread to finish.
+type Stop = (PipeReader, PipeWriter);
 
 impl PendingGuard {
     /// Without a `shared` guardian, it starts its own if it needs one.
     pub fn new(policy: Arc<Policy>, shared: Option<Arc<Guardian>>) -> Self {
-        Self { policy, shared, own: None, watcher: None }
+        Self { policy, shared, own: None, watcher: None, stop: None }
     }
 
     /// Must come before any command starts, and again with the sandbox's `root` if that has stand-ins.
@@ -50,12 +56,13 @@ impl PendingGuard {
         let watcher = match self.watcher.take() {
             Some(watcher) => watcher,
             None => {
+                // Now, because once the command has started it is too late to refuse.
+                self.stop = Some(io::pipe().or_refuse(ErrorKind::Setup, CANNOT)?);
                 let guardian = || match &self.shared {
                     Some(shared) => Ok(shared.clone()),
                     None => Ok(self.own.insert(Guardian::start()?).clone()),
                 };
-                Watcher::new(self.policy.clone(), guardian)
-                    .or_refuse(ErrorKind::Setup, "cannot guard the workspace")?
+                Watcher::new(self.policy.clone(), guardian).or_refuse(ErrorKind::Setup, CANNOT)?
             }
         };
         let watcher = self.watcher.insert(watcher);
@@ -85,6 +92,7 @@ impl PendingGuard {
             }),
             began: Instant::now(),
             is_attended: (!is_needed).into(),
+            stop: self.stop.into(),
             thread: Mutex::default(),
             commands: Mutex::default(),
             guardian: self.own,
@@ -97,6 +105,8 @@ pub struct Guard {
     events: Option<Arc<Instance>>,
     began: Instant,
     is_attended: AtomicBool,
+    /// Until the thread has been started.
+    stop: Mutex<Option<Stop>>,
     thread: Mutex<Option<(PipeWriter, JoinHandle<()>)>>,
     /// How many of a session's commands are running.
     commands: Mutex<usize>,
@@ -173,13 +183,10 @@ impl Guard {
             return;
         }
         let (shared, events, began) = (self.shared.clone(), self.events.clone(), self.began);
-        let start = || {
-            let (stopped, stop) = io::pipe()?;
-            let run = move || shared.run(events.as_deref(), &stopped, began);
-            io::Result::Ok((stop, std::thread::Builder::new().spawn(run)?))
-        };
-        match start() {
-            Ok(thread) => *lock(&self.thread) = Some(thread),
+        let Some((stopped, stop)) = lock(&self.stop).take() else { return };
+        let run = move || shared.run(events.as_deref(), &stopped, began);
+        match std::thread::Builder::new().spawn(run) {
+            Ok(thread) => *lock(&self.thread) = Some((stop, thread)),
             Err(error) => self.shared.fail(format!("the workspace could not be watched ({error})")),
         }
     }

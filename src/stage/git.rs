@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use stockade_git::history;
 use stockade_policy::cache::Cache;
-use stockade_policy::git::names::Checked;
+use stockade_policy::git::names::{Checked, STATE_DIRECTORIES};
 use stockade_policy::git::summary::{RefChange, index_digest, ref_changes};
 use stockade_policy::git::{GitHome, GitWrite};
 
@@ -52,6 +52,21 @@ pub fn pass_over_refreshes(layer: &mut StagedTree, upper: &Path) -> io::Result<(
         } else if is_same(&index) {
             layer.entries[at].before = tree::current(&layer.root.0, &index)?;
             layer.entries[at].is_stale = false;
+        }
+    }
+    Ok(())
+}
+
+/// The state of a rebase is never applied, so without it `HEAD` would be left half-way for good.
+pub fn require_finished(steps: &[Step], skipped: &[Step]) -> io::Result<()> {
+    for step in skipped.iter().filter(|step| step.entry.after.is_some()) {
+        let is_state = STATE_DIRECTORIES.iter().any(|name| step.path().ends_with(name));
+        let head = step.path().with_file_name("HEAD");
+        if is_state && steps.iter().any(|other| other.path() == head && !other.is_done()) {
+            return Err(io::Error::other(format!(
+                "git has not finished ({}); continue or abort that in another run on this stage",
+                stockade_policy::text::quoted(step.path())
+            )));
         }
     }
     Ok(())

@@ -62,7 +62,9 @@ impl Losses {
             let copy = upper.join(path.strip_prefix(root).unwrap_or(path));
             let Some((staged, staged_xattrs)) = examine(upper, &copy) else { continue };
             let Some((real, real_xattrs)) = examine(root, path) else { continue };
-            self.add(staged.modified().ok() != real.modified().ok(), Loss::TimeAlone, path);
+            // git touches the objects that it uses.
+            let is_touched = staged.modified().ok() != real.modified().ok();
+            self.add(is_touched && layer.git().dir_of(path).is_none(), Loss::TimeAlone, path);
             let differs = staged.mode() != real.mode() || staged_xattrs != real_xattrs;
             self.add(differs, Loss::MetadataAlone, path);
         }

@@ -143,6 +143,7 @@ impl Stage {
         });
         let (steps, skipped): (Vec<_>, Vec<_>) =
             steps.into_iter().partition(|step| step.is_permitted() && !step.is_special());
+        super::git::require_finished(&steps, &skipped)?;
         let conflicts: Vec<_> = apply::conflicts(&steps)?.iter().map(|path| text(path)).collect();
         if !conflicts.is_empty() {
             return Ok(Applied { conflicts, ..Applied::default() });

@@ -136,9 +136,12 @@ fn commits_work_in_a_submodule() {
 #[test]
 fn adding_everything_passes_over_a_denied_file() {
     needs!("git");
-    let world = checkout(Host::Native, "echo secret > .env; echo > new");
-    world.sh(GIT, "git add -A && git commit -qm second").ok();
-    assert_eq!(world.set_up("git ls-files"), "file\nnew");
+    for world in TIERS.map(|host| checkout(host, "echo secret > .env; echo > new")) {
+        world
+            .sh(GIT, "git stash -qu && git stash pop -q && git add -A && git commit -qm second")
+            .ok();
+        assert_eq!(world.set_up("git ls-files"), "file\nnew");
+    }
 }
 
 #[test]
@@ -158,4 +161,46 @@ fn a_sparse_checkout_takes_commits() {
     let world = checkout(Host::Native, sparse);
     world.sh(GIT, "echo 2 > file; git commit -qam second").ok();
     assert_eq!(world.set_up("git status --short; git ls-files --sparse"), "d/\nfile");
+}
+
+#[test]
+fn commands_that_use_the_empty_tree_work() {
+    needs!("git");
+    let script = "set -e; GIT_SEQUENCE_EDITOR='sed -i 2s/pick/fixup/' git rebase -qi --root
+        git log --format=%s; ls; git switch -q --orphan new; git commit -q --allow-empty -m empty";
+    for world in TIERS.map(|host| checkout(host, "echo > b; git add b; git commit -qm b")) {
+        assert_eq!(world.sh(GIT, script).ok(), "first\nb\nfile");
+    }
+}
+
+#[test]
+fn another_worktree_is_listed_and_keeps_its_branch() {
+    needs!("git");
+    for world in TIERS.map(|host| checkout(host, "git worktree add -q ../other")) {
+        assert_eq!(world.sh(&[], "git worktree list").ok(), world.set_up("git worktree list"));
+        world
+            .sh(GIT, "git branch -m other new")
+            .failed_with("loses the branch that is checked out");
+        assert_eq!(world.set_up("git -C ../other status -sb"), "## other");
+        world.sh(GIT, "git pack-refs --all").ok();
+        world.set_up("git branch -m other new");
+    }
+}
+
+#[test]
+fn commands_recurse_into_submodules() {
+    needs!("git");
+    for world in TIERS.map(|host| checkout(host, SUBMODULE)) {
+        let pointer = world.read("sub/.git");
+        world.sh(GIT, "git reset -q --hard --recurse-submodules").ok();
+        assert_eq!(world.read("sub/.git"), pointer);
+    }
+}
+
+#[test]
+fn a_branch_can_be_described() {
+    needs!("git");
+    let world = checkout(Host::Native, "");
+    world.sh(GIT, "git -c core.editor='echo words >' branch --edit-description").ok();
+    assert_eq!(world.set_up("git config branch.main.description"), "words");
 }

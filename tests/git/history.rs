@@ -33,6 +33,17 @@ fn one_command_brings_back_the_refs_and_their_objects() {
 }
 
 #[test]
+fn also_when_the_damage_took_several_runs() {
+    needs!("git");
+    let world = checkout(TIERS[0], "git commit -q --allow-empty -m second");
+    for step in ["reset -q --hard HEAD~", "reflog expire --expire=now --all", "gc -q --prune=now"] {
+        world.sh(GIT, &format!("git {step}")).ok();
+    }
+    restore(&world, "/usr/bin");
+    assert_eq!(world.set_up("git log --format=%s"), "second\nfirst");
+}
+
+#[test]
 fn so_it_does_with_reftables() {
     let Some(path) =
         has_reftables().or_else(|| common::available(false, "git 2.45 or later").then_some(""))

@@ -99,3 +99,17 @@ fn tracking_is_applied_and_other_settings_are_not() {
         assert_eq!(world.read(".git/config") != before, is_applied);
     }
 }
+
+#[test]
+fn a_stage_is_not_applied_in_the_middle_of_a_rebase() {
+    needs!("git");
+    let diverged = "git branch topic; echo 2 > file; git commit -qam two
+        git switch -q topic; echo 3 > file; git commit -qam three";
+    let world = checkout(Host::Native, diverged);
+    world.sh(STAGED, "git rebase main").failed_with("could not apply");
+    changes(&world, &["apply"]).refused(125, "git has not finished");
+    assert_eq!(world.set_up("git status -sb"), "## topic");
+    world.sh(STAGED, "git rebase --skip").ok();
+    changes(&world, &["apply"]).ok();
+    assert_eq!(world.set_up("git status -sb; cat file"), "## topic\n2");
+}

@@ -6,14 +6,11 @@ use crate::staged::{FILES, Staged, tree};
 use std::path::Path;
 
 #[test]
-fn mv_moves_a_directory_and_a_bare_rename_is_explained() {
+fn a_directory_can_be_renamed() {
     needs!("perl");
     let it = Staged::new(FILES);
     let rename = r#"perl -e 'rename "d", "e" or die $!'"#;
-    let ran = it.stage_with(&[], rename);
-    ran.failed_with("Invalid cross-device link");
-    assert!(ran.stderr.contains("cannot rename the existing directory"), "{ran:#?}");
-    it.stage("mv d e");
+    it.stage(rename);
     it.apply(&[]);
     assert_eq!(tree(&it.project), tree(&Staged::new(&format!("{FILES}; {rename}")).project));
 }

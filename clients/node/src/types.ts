@@ -39,6 +39,7 @@ export type GitAccess = "none" | "read" | "commit";
 export interface Git {
   access?: GitAccess | null;
   checkout?: boolean | null;
+  sign?: boolean | null;
 }
 
 export type Count = number | string;

@@ -42,6 +42,7 @@ GitAccess = Literal["none"] | Literal["read"] | Literal["commit"]
 Git = TypedDict("Git", {
     "access": GitAccess | None,
     "checkout": bool | None,
+    "sign": bool | None,
 }, total=False)
 
 Count = int | str

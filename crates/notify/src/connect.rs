@@ -7,7 +7,7 @@ mod socket;
 use super::Notifier;
 use super::caller::Caller;
 use super::own_sockets::{OwnSockets, PortOwner};
-use crate::sys::{Response, connect_raw};
+use crate::sys::{Response, Slot, connect_raw};
 use rustix::io::{Errno, Result};
 use rustix::net::{SocketType, sockopt};
 use std::ffi::OsStr;
@@ -83,7 +83,7 @@ impl Notifier {
             && let Some(agent) = self.signing_agent(path)
         {
             let number = caller.call.arguments[0] as i32;
-            self.listener.add_fd(&caller.call, agent?.as_fd(), Some(number), true)?;
+            self.listener.add_fd(&caller.call, agent?.as_fd(), Slot::Replacing(number), true)?;
             return Ok(Some(Response::Return(Ok(()))));
         }
         let mut file = None;

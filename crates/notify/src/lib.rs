@@ -103,7 +103,7 @@ impl Notifier {
         {
             policy = policy.without_mounts().into();
         }
-        let stand_ins = stand_ins::StandIns::new(&policy);
+        let stand_ins = stand_ins::StandIns::new(&policy, &setup);
         let seccomp = &plan.spec.seccomp;
         let filter = seccomp.notifies_refusals.then(|| Filter::for_sandbox(Arch::NATIVE, seccomp));
         Self {
@@ -175,7 +175,9 @@ impl Notifier {
                 self.open_if_masked(caller, at, flags)?
             }
             FileCall::Stat { at, to, mask } => self.describe_if_masked(caller, at, to, mask)?,
-            call if self.intercepts(Intercept::WRITES) => return self.write(caller, call),
+            call if self.intercepts(Intercept::WRITES) => {
+                return self.journal.on_behalf(|| self.write(caller, call));
+            }
             // It was only being watched.
             _ => Response::Continue,
         };

@@ -42,7 +42,7 @@ impl Notifier {
         let stat = fs::fstat(&file)?;
         let path = self.real_path(&file, &stat)?;
         let kind = FileType::from_raw_mode(stat.st_mode);
-        if self.policy.files.access(&path) == Some(Access::Mask) {
+        if self.has_stand_in(&path) {
             return self.open_stand_in(&path, flags).map(Some);
         }
         let file = match kind {

@@ -15,6 +15,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use stockade_jail::sys::{errno, path_of};
+use stockade_policy::plan::Setup;
 use stockade_policy::plan::linux::Intercept;
 use stockade_policy::{Access, Policy};
 
@@ -30,9 +31,10 @@ pub(super) struct StandIns {
 }
 
 impl StandIns {
-    pub(super) fn new(policy: &Policy) -> Self {
+    pub(super) fn new(policy: &Policy, setup: &Setup) -> Self {
         let files = &policy.files;
         let named = files.with(Access::Mask).chain(&files.fixed_links).chain(files.links.keys());
+        let named = named.chain(setup.replaced_files.iter().map(|(path, _)| path));
         let hidden = files
             .rules
             .iter()
@@ -74,12 +76,22 @@ impl Notifier {
         }
         let file = caller.open(at).ok()?;
         let path = self.real_path(&file, &fs::fstat(&file).ok()?).ok()?;
-        (self.policy.files.access(&path) == Some(Access::Mask)).then_some(path)
+        self.has_stand_in(&path).then_some(path)
+    }
+
+    fn replacement(&self, path: &Path) -> Option<&Vec<u8>> {
+        self.setup.replaced_files.iter().find(|(it, _)| it == path).map(|(_, contents)| contents)
+    }
+
+    pub(super) fn has_stand_in(&self, path: &Path) -> bool {
+        self.policy.files.access(path) == Some(Access::Mask) || self.replacement(path).is_some()
     }
 
     fn stand_in(&self, path: &Path) -> Result<Rc<File>> {
+        let contents = if let Some(contents) = self.replacement(path) {
+            contents.clone()
         // Settings can have changed since the launch.
-        let contents = if self.policy.files.redacted.contains_key(path) {
+        } else if self.policy.files.redacted.contains_key(path) {
             self.policy.settings_now(path)
         } else {
             self.policy.stand_in(path)
@@ -100,7 +112,7 @@ impl Notifier {
 
     pub(super) fn open_stand_in(&self, path: &Path, flags: OFlags) -> Result<Response> {
         let fd = fs::open(path_of(&self.stand_in(path)?), OFlags::CLOEXEC, Mode::empty())?;
-        if !self.policy.files.redacted.contains_key(path) {
+        if !self.policy.files.redacted.contains_key(path) && self.replacement(path).is_none() {
             self.journal.deny(self.policy.mask_denial(path));
         }
         Ok(Response::Descriptor { fd, close_on_exec: flags.contains(OFlags::CLOEXEC) })

@@ -31,6 +31,15 @@ pub(crate) enum Response {
     },
 }
 
+/// Where a descriptor goes in the caller's table.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Slot {
+    Replacing(i32),
+    /// At a free number, which the call returns.
+    AsResult,
+    Any,
+}
+
 #[derive(Debug)]
 pub(crate) struct Listener(OwnedFd);
 
@@ -77,47 +86,57 @@ impl Listener {
         unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut { call.id }) }.map(drop)
     }
 
-    /// Puts a copy of `fd` in the caller's table, in place of `number` or as the call's result.
+    /// Puts a copy of `fd` in the caller's table, and returns its number there.
     pub(crate) fn add_fd(
         &self,
         call: &Call,
         fd: BorrowedFd,
-        number: Option<i32>,
+        place: Slot,
         close_on_exec: bool,
-    ) -> Result<()> {
-        let flags = if number.is_some() {
-            libc::SECCOMP_ADDFD_FLAG_SETFD
-        } else {
-            libc::SECCOMP_ADDFD_FLAG_SEND
+    ) -> Result<i32> {
+        let (flags, number) = match place {
+            Slot::Replacing(number) => (libc::SECCOMP_ADDFD_FLAG_SETFD, number),
+            Slot::AsResult => (libc::SECCOMP_ADDFD_FLAG_SEND, 0),
+            Slot::Any => (0, 0),
         };
         let mut request = libc::seccomp_notif_addfd {
             id: call.id,
             flags: flags as u32,
             srcfd: fd.as_raw_fd() as u32,
-            newfd: number.unwrap_or(0) as u32,
+            newfd: number as u32,
             newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
         };
         // SAFETY: this request takes a seccomp_notif_addfd.
-        unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) }.map(drop)
+        unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) }
     }
 
     /// A caller that has died meanwhile needs no answer, so nothing is returned.
     pub(crate) fn respond(&self, call: &Call, response: Response) {
         let (result, flags) = match response {
-            Response::Continue => (Ok(()), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-            Response::Return(result) => (result, 0),
+            Response::Continue => (Ok(0), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Response::Return(result) => (result.map(|()| 0), 0),
+            // Ours must be closed before the caller goes on, or running the file gives ETXTBSY.
+            Response::Descriptor { fd, close_on_exec } if is_program_being_written(&fd) => {
+                (self.add_fd(call, fd.as_fd(), Slot::Any, close_on_exec), 0)
+            }
             Response::Descriptor { fd, close_on_exec } => {
-                match self.add_fd(call, fd.as_fd(), None, close_on_exec) {
-                    Ok(()) => return,
+                match self.add_fd(call, fd.as_fd(), Slot::AsResult, close_on_exec) {
+                    Ok(_) => return,
                     failure => (failure, 0),
                 }
             }
         };
         let error = result.err().map_or(0, |errno| -errno.raw_os_error());
-        let mut response = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+        let val = result.unwrap_or(0).into();
+        let mut response = libc::seccomp_notif_resp { id: call.id, val, error, flags };
         // SAFETY: this request takes a seccomp_notif_resp.
         let _ = unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
+}
+
+fn is_program_being_written(fd: &OwnedFd) -> bool {
+    rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.intersects(rustix::fs::OFlags::ACCMODE))
+        && rustix::fs::fstat(fd).is_ok_and(|stat| stat.st_mode & 0o111 != 0)
 }
 
 /// Copies `thread`'s memory at `address` into `buffer`, up to the first unmapped page.

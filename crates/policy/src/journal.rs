@@ -3,6 +3,7 @@
 use crate::verdict::{Denial, Operation};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use stockade_jail::sys::lock;
 
 /// Of probes, and of other denials: a flood of the one cannot push out the other.
@@ -32,15 +33,30 @@ struct Entries {
     failure: Option<String>,
 }
 
-#[derive(Default)]
 pub struct Journal {
     entries: Mutex<Entries>,
     listener: Option<Listener>,
+    /// When the supervisor last finished making a call for the run, unless it is making one now.
+    last_call: Mutex<Option<SystemTime>>,
 }
 
 impl Journal {
     pub fn new(listener: Option<Listener>) -> Self {
-        Self { entries: Mutex::default(), listener }
+        Self { entries: Mutex::default(), listener, last_call: Some(UNIX_EPOCH).into() }
+    }
+
+    /// Makes a call that may change a file for the run, which uses no processor time meanwhile.
+    pub fn on_behalf<T>(&self, call: impl FnOnce() -> T) -> T {
+        *lock(&self.last_call) = None;
+        let result = call();
+        *lock(&self.last_call) = Some(SystemTime::now());
+        result
+    }
+
+    /// Whether there has been such a call since `moment`, in nanoseconds.
+    pub fn has_acted_since(&self, moment: i64) -> bool {
+        let moment = UNIX_EPOCH + Duration::from_nanos(moment.max(0) as u64);
+        lock(&self.last_call).is_none_or(|last| last > moment)
     }
 
     pub fn deny(&self, denial: Denial) {

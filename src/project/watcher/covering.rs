@@ -42,7 +42,10 @@ impl Watcher {
 
     /// Whether no process of the run has run since `moment`.
     pub(super) fn is_idle_since(&self, moment: i64) -> bool {
-        let is_idle = || self.activity().is_some_and(|it| self.history.is_idle_since(moment, &it));
+        let is_idle = || {
+            self.sandbox.as_ref().is_none_or(|(_, journal)| !journal.has_acted_since(moment))
+                && self.activity().is_some_and(|it| self.history.is_idle_since(moment, &it))
+        };
         self.is_quiet
             || is_idle() && {
                 std::thread::sleep(TICK);
@@ -74,7 +77,7 @@ impl Watcher {
             if arrival.was_read
                 && arrival.writes >= 0
                 && was_hosts
-                && arrival.way != Way::Written
+                && matches!(arrival.way, Way::Saved | Way::Restored)
                 && !self.is_idle_since(moment)
             {
                 self.end_for(path);

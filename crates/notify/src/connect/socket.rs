@@ -1,7 +1,7 @@
 //! Making the caller's sockets, and getting hold of the one that it is connecting.
 
 use super::{Caller, Notifier, errno};
-use crate::sys::{Response, tie_to_loopback};
+use crate::sys::{Response, Slot, tie_to_loopback};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use std::collections::VecDeque;
@@ -107,7 +107,7 @@ impl Notifier {
         self.listener.add_fd(
             &caller.call,
             socket.as_fd(),
-            Some(fd),
+            Slot::Replacing(fd),
             flags.contains(SocketFlags::CLOEXEC),
         )?;
         Ok(socket)

@@ -81,6 +81,12 @@ impl Notifier {
                 return Ok(self.git_change(caller, at, change).map(Response::Return));
             }
             FileCall::Open { at, flags, .. } if is_reading(flags) && !is_writing(flags) => at,
+            FileCall::Open { at, flags, .. }
+                if flags.contains(OFlags::TRUNC) && self.is_rewriting_pointer(caller, at) =>
+            {
+                let fd = fs::memfd_create(c"pointer", fs::MemfdFlags::CLOEXEC)?;
+                return Ok(Some(Response::Descriptor { fd, close_on_exec: true }));
+            }
             // Landlock does not answer this, and gpg takes a lock beside any keyring that it could write.
             FileCall::Access(at, libc::W_OK)
                 if self.policy.git.signs && self.is_read_only(caller, at) =>
@@ -106,6 +112,15 @@ impl Notifier {
             }
             _ => Response::Return(Ok(())),
         }))
+    }
+
+    /// Whenever git enters a submodule, it writes that one's `.git` again with the same contents.
+    fn is_rewriting_pointer(&self, caller: &Caller, at: Place) -> bool {
+        let Ok(path) = caller.absolute(at) else { return false };
+        let is_pointer = |real: PathBuf| {
+            real.is_file() && self.policy.files.access(&real) == Some(Access::Protect)
+        };
+        path.ends_with(".git") && path.canonicalize().is_ok_and(is_pointer) && is_git(caller)
     }
 
     fn is_read_only(&self, caller: &Caller, at: Place) -> bool {
@@ -223,7 +238,7 @@ impl Notifier {
                     self.with_checker(|checker| checker.check_removal(&name.path, kind))
                 {
                     return self.refuse(format!(
-                        "{} was not removed: what is under it {objection}",
+                        "{} was not removed: that {objection}",
                         quoted(&name.path)
                     ));
                 }
@@ -366,9 +381,6 @@ impl Notifier {
     /// git has asked to change the path at `at`, and the walls will refuse. If it is updating the
     /// working tree, it says so and goes on, and would leave that half done.
     pub(super) fn note_stopped_checkout(&self, caller: &Caller, at: Place) {
-        let is_git = || {
-            procfs::read(caller.call.thread, "comm").is_ok_and(|it| it.as_deref() == Some("git\n"))
-        };
         let is_at_work = self
             .git
             .locks
@@ -386,7 +398,7 @@ impl Notifier {
         else {
             return;
         };
-        if is_guarded && is_git() {
+        if is_guarded && is_git(caller) {
             self.journal.fail(format!(
                 "git was stopped half-way, because the run cannot change {}. `git status` shows what it left; \
                  finish or undo that outside, or grant the file with {}",
@@ -395,6 +407,10 @@ impl Notifier {
             ));
         }
     }
+}
+
+fn is_git(caller: &Caller) -> bool {
+    procfs::read(caller.call.thread, "comm").is_ok_and(|it| it.as_deref() == Some("git\n"))
 }
 
 /// Whether losing the data file at `path` would lose history.

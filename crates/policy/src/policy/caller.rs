@@ -20,6 +20,8 @@ pub struct Caller {
     pub(super) homes: Homes,
     /// The real home, when `home` is a decoy. Toolchains are found in both.
     pub(super) real_home: Option<PathBuf>,
+    /// Where what belongs to its runs is kept.
+    pub state: PathBuf,
     pub env: Arc<Variables>,
     pub cache: Cache,
 }
@@ -41,6 +43,7 @@ impl Caller {
             home,
             home_links,
             real_home: None,
+            state: super::project::used_profiles::state_dir(),
             env: env.unwrap_or_else(|| Arc::new(std::env::vars_os().collect())),
             cache: Cache::default(),
         })
@@ -55,6 +58,7 @@ impl Caller {
             home: home.into(),
             home_links: Vec::new(),
             real_home: Some(self.home),
+            state: home.join(".local/state/stockade"),
             ..self
         }
     }

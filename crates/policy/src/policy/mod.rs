@@ -253,6 +253,7 @@ impl Policy {
         self.git = git::Git::discover(self.git.access, sees_checkout, &mut grants)?;
         self.git.signs = layers.iter().rev().find_map(|layer| layer.profile.git.sign) == Some(true);
         self.git.show_alternates(&mut grants)?;
+        self.git.show_other_worktrees(&mut grants)?;
         let is_at_work =
             request.is_interactive && request.ceiling.is_empty() && grants.can_write(&self.cwd);
         if self.git.access == GitAccess::Commit || is_at_work && self.git.top.is_some() {
@@ -281,7 +282,7 @@ impl Policy {
                 grants.reserve(&dir, Access::Protect, OWN_FILES)?;
             }
             grants.add(
-                &git::GitHome::parent(),
+                &git::GitHome::parent(&self.caller.state),
                 Access::Deny,
                 Origin::implied("other projects' history"),
                 false,

@@ -124,6 +124,9 @@ fn the_plans_are_as_in_their_snapshots() {
         for (title, host) in &hosts {
             write!(text, "\n## {title}\n{}", describe(&policy, root, host)).unwrap();
         }
+        for home in &policy.git.homes {
+            text = text.replace(home.dir.file_name().unwrap().to_str().unwrap(), "REPOSITORY");
+        }
         let text = text.replace(root.file_name().unwrap().to_str().unwrap(), "TEST");
         let file = format!("{}/src/plan/linux/snapshots/{name}.txt", env!("CARGO_MANIFEST_DIR"));
         if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {

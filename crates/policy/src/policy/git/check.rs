@@ -71,6 +71,8 @@ impl Checker<'_> {
             File::open(source).and_then(|it| read::contents(&it, MAX_BYTES)).map_err(unchecked)?;
         let repository = self.repository_of(path)?;
         match kind {
+            // git follows `ORIG_HEAD` and its like only if they begin so.
+            Checked::Ref { directory: false } if !contents.starts_with(b"ref:") => {}
             // Without a valid `HEAD`, git would look for a repository in the working tree.
             Checked::Head | Checked::Ref { .. } => check_target(Target::parse(&contents).as_ref())?,
             Checked::PackedRefs => check_packed(path, &contents)?,
@@ -141,6 +143,13 @@ impl Checker<'_> {
             let is_ours = self.git.dirs.iter().any(|it| it.path == dir && it.has_worktree);
             let mut heads = vec![refs::head(&dir, common, &changed)];
             heads.extend((self.staged)(path).map(|_| refs::head(&dir, common, &staged)));
+            if !is_ours
+                && old.is_some()
+                && heads.last() == Some(&None)
+                && let Ok(tree) = super::working_tree(&Recorder::default(), &dir)
+            {
+                return Err(format!("loses the branch that is checked out in {}", quoted(tree)));
+            }
             for new in heads.into_iter().flatten().filter(|new| Some(new) != old.as_ref()) {
                 if is_ours {
                     check_index::check_head(

@@ -108,8 +108,8 @@ impl Config {
             text.extend(b"]\n");
             for (key, value) in &section.settings {
                 let value = value.as_os_str().as_bytes();
-                let is_plain =
-                    value.trim_ascii() == value && !value.iter().any(|it| b";#\r".contains(it));
+                let is_padded = value.starts_with(b" ") || value.ends_with(b" ");
+                let is_plain = !is_padded && !value.iter().any(|it| b";#\r".contains(it));
                 let quote: &[u8] = if is_plain { b"" } else { b"\"" };
                 text.extend(
                     [b"\t", key.as_bytes(), b" = ", quote, &escaped(value), quote, b"\n"].concat(),

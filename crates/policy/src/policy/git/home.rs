@@ -22,20 +22,24 @@ pub struct GitHome {
 
 impl GitHome {
     /// Holds the `dir` of every repository.
-    pub fn parent() -> PathBuf {
-        state_dir().join("git")
+    pub fn parent(state: &Path) -> PathBuf {
+        state.join("git")
     }
 
     /// A repository that is moved keeps its places, and a new one at the same path gets others.
     pub fn of(git_dir: &Path) -> std::io::Result<Self> {
+        Self::within(&state_dir(), git_dir)
+    }
+
+    pub(crate) fn within(state: &Path, git_dir: &Path) -> std::io::Result<Self> {
         let node = Node::from(&git_dir.metadata()?);
         let path = if node.birth == 0 { git_dir.as_os_str().as_bytes() } else { b"" };
         let key = [format!("{} {} ", node.inode, node.birth).as_bytes(), path].concat();
         let name = hex::encode(&digest::of_bytes(&key).0[..8]);
-        let state = crate::policy::paths::Resolver::default().resolve(&state_dir())?.path;
+        let state = crate::policy::paths::Resolver::default().resolve(state)?.path;
         Ok(Self {
             git_dir: git_dir.into(),
-            dir: state.join("git").join(&name),
+            dir: Self::parent(&state).join(&name),
             view: state.join("git-view").join(name),
         })
     }

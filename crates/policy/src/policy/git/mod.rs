@@ -119,7 +119,8 @@ impl Git {
         for dir in &self.dirs {
             let lfs = dir.path.join("lfs");
             if self.access == GitAccess::Commit {
-                self.homes.push(read::naming(&dir.path, GitHome::of(&dir.path))?);
+                let home = GitHome::within(&grants.caller.state, &dir.path);
+                self.homes.push(read::naming(&dir.path, home)?);
             } else if grants.look_up(&lfs).is_some_and(|at| {
                 at.path == lfs && at.node.is_some_and(|it| it.kind == Kind::Directory)
             }) {

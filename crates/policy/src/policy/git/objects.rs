@@ -51,6 +51,10 @@ impl Objects {
     /// A stage's objects have not been checked yet, so each is hashed.
     fn read(&self, id: &[u8], kind: gix_object::Kind) -> Result<Vec<u8>, Objection> {
         let id = ObjectId::try_from(id).map_err(unchecked)?;
+        // git knows the empty tree without storing it.
+        if kind == gix_object::Kind::Tree && id.is_empty_tree() {
+            return Ok(Vec::new());
+        }
         let mut buffer = Vec::new();
         for store in &self.stores {
             if let Ok(Some(object)) = store.try_find(&id, &mut buffer)

@@ -102,8 +102,9 @@ impl Git {
             Vec::from_iter(VARIABLES.into_iter().chain(is_moved.then_some("XDG_CONFIG_HOME")));
         if self.signs {
             passed.extend(["SSH_AUTH_SOCK", "GNUPGHOME"]);
-            show_public_keys(grants, &named)?;
+            show_keyring(grants)?;
         }
+        show_public_keys(grants, &named)?;
         for (name, value) in
             passed.iter().filter_map(|name| caller.env.get_key_value(OsStr::new(name)))
         {
@@ -113,6 +114,22 @@ impl Git {
                 is_passed: false,
             };
             env.variables.entry(name.clone()).or_insert(variable);
+        }
+        Ok(())
+    }
+
+    /// git takes a worktree whose `.git` it cannot find for one that has been deleted.
+    pub(crate) fn show_other_worktrees(&self, grants: &mut Grants) -> Result<()> {
+        let Some(common) = &self.common else { return Ok(()) };
+        let recorder = grants.recorder;
+        for dir in entries(recorder, &common.join("worktrees")).unwrap_or_default() {
+            let pointed_at = |file: &Path| read::pointed_at(recorder, file).ok().flatten();
+            if let Some(pointer) = pointed_at(&dir.path().join("gitdir"))
+                && pointer.ends_with(".git")
+                && pointed_at(&pointer) == Some(dir.path())
+            {
+                show(grants, &pointer, "another worktree's pointer")?;
+            }
         }
         Ok(())
     }
@@ -143,11 +160,18 @@ pub(crate) fn alternates_of(recorder: &Recorder, store: &Path) -> Vec<PathBuf> {
 }
 
 /// These lie among the private ones, which stay denied.
-fn show_public_keys(grants: &mut Grants, named: &Named) -> Result<()> {
+fn show_keyring(grants: &mut Grants) -> Result<()> {
     let caller = grants.caller;
     let gnupg =
         caller.env.get(OsStr::new("GNUPGHOME")).map_or(caller.home.join(".gnupg"), PathBuf::from);
-    let mut files = Vec::from(PUBLIC_GPG_FILES.map(|name| gnupg.join(name)));
+    for file in PUBLIC_GPG_FILES.map(|name| gnupg.join(name)).iter().filter(|it| it.is_absolute()) {
+        grants.add(file, Access::Read, Origin::implied(SIGNING), true)?;
+    }
+    Ok(())
+}
+
+/// So do these. Without the allowed signers, git would call a good signature unknown.
+fn show_public_keys(grants: &mut Grants, named: &Named) -> Result<()> {
     // ssh-keygen takes the name of a private key for that of the public one beside it.
     let keys = named.keys.iter().flat_map(|key| [key.clone(), with_suffix(key, ".pub")]);
     let is_public = |file: &PathBuf| {
@@ -155,9 +179,11 @@ fn show_public_keys(grants: &mut Grants, named: &Named) -> Result<()> {
         let text = String::from_utf8_lossy(&text);
         !text.contains("PRIVATE KEY") && ["ssh-", "ecdsa-"].iter().any(|kind| text.contains(kind))
     };
-    files.extend(keys.filter(is_public));
-    for file in files.iter().filter(|file| file.is_absolute()) {
-        grants.add(file, Access::Read, Origin::implied(SIGNING), true)?;
+    let files = Vec::from_iter(keys.filter(|file| file.is_absolute() && is_public(file)));
+    for file in files {
+        if !grants.can_write(&file) {
+            grants.add(&file, Access::Read, Origin::implied(NAMED), true)?;
+        }
     }
     Ok(())
 }
