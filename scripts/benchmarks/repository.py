@@ -4,8 +4,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from project import fill
 from timing import Task, checkout, interleave, row, spawning
+
+from project import fill
 
 FILES = 50_000
 COMMITS = 50
@@ -40,4 +41,9 @@ def main(stockade: Path) -> None:
         compare("git status", ":", ["git", "status"], 21)
         compare("git add -A, of 22 changed files", edit, ["git", "add", "-A"], 21)
         compare("git commit", f"{edit}; git add -A", ["git", "commit", "-m", "more"], 21)
-        compare(f"a rebase of {COMMITS} commits", "git reset -q --hard old", ["git", "rebase", "base"], 5)
+        compare(
+            f"a rebase of {COMMITS} commits",
+            "git reset -q --hard old",
+            ["git", "rebase", "base"],
+            5,
+        )

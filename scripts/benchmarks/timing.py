@@ -15,7 +15,9 @@ from pathlib import Path
 Task = Callable[[], object]
 
 
-def interleave(tasks: Mapping[str, Task], rounds: int, pause: float = 0.0, prepare: Task = lambda: None) -> dict[str, float]:
+def interleave(
+    tasks: Mapping[str, Task], rounds: int, pause: float = 0.0, prepare: Task = lambda: None
+) -> dict[str, float]:
     """The median milliseconds of each task. Each round runs them all, in a shuffled order.
 
     `prepare` comes before each, and is not timed.

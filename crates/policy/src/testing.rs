@@ -16,7 +16,7 @@ impl Host {
         let root = tempfile::Builder::new().prefix("policy").tempdir_in(tmp).unwrap();
         let workspace = root.path().join("home/work");
         std::fs::create_dir_all(&workspace).unwrap();
-        let env = [("GIT_CONFIG_NOSYSTEM".into(), "1".into())];
+        let env = [("GIT_CONFIG_SYSTEM".into(), "/nonexistent".into())];
         let caller = Caller::current(Some(Arc::new(env.into()))).unwrap();
         let caller = caller.moved_to(&root.path().join("home"), &workspace).into();
         let host = Self { root, caller };
