@@ -185,10 +185,15 @@ impl Watcher {
         // What only has to be protected may have been made long before, and then linked or renamed.
         let can_be_judged =
             arrival.way == Way::Restored || self.policy.may_need_hiding(path) || arrival.has_fled;
+        let may_be_runs = |activity: &Activity| {
+            self.history.may_have_written(path, moment, is_new.then_some(meta.len()), activity)
+        };
+        // The run can have filled it since `activity` was read.
         can_be_judged
             && meta.is_file()
             && !is_empty
-            && !self.history.may_have_written(path, moment, is_new.then_some(meta.len()), activity)
+            && !may_be_runs(activity)
+            && self.activity().is_some_and(|now| !may_be_runs(&now))
     }
 
     /// Returns whether it is now covered.
