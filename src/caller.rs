@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,9 +23,22 @@ pub fn current(env: Option<Arc<Variables>>) -> Result<Caller> {
     Ok(caller)
 }
 
+/// Makes `dir`, and those above it, for this user alone. It makes no home, and nothing in another's.
+pub fn make_own_directory(dir: &Path) -> io::Result<()> {
+    let home = stockade_policy::accounts::home_dir();
+    let is_own = |meta: fs::Metadata| meta.uid() == rustix::process::geteuid().as_raw();
+    if dir.starts_with(&home) && !home.metadata().is_ok_and(is_own) {
+        return Err(io::Error::other(format!(
+            "{} is not your own home; set XDG_STATE_HOME",
+            quoted(home)
+        )));
+    }
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
 fn write_cache_entry(entry: &Path, bytes: &[u8]) -> io::Result<()> {
     let dir = entry.parent().unwrap_or(entry);
-    fs::create_dir_all(dir)?;
+    make_own_directory(dir)?;
     let mut file = tempfile::NamedTempFile::new_in(dir)?;
     file.write_all(bytes)?;
     let is_new = !entry.exists();
@@ -76,7 +90,7 @@ fn remember_profiles(profiles: &[PathBuf]) -> io::Result<()> {
     if profiles.is_empty() {
         return Ok(());
     }
-    fs::create_dir_all(used_profiles::state_dir())?;
+    make_own_directory(&used_profiles::state_dir())?;
     let list = used_profiles::list_file();
     let file = fs::File::options().read(true).append(true).create(true).open(&list)?;
     file.lock()?;

@@ -4,11 +4,11 @@ use crate::launch::{self, CommandHandle, Invocation, Launched};
 use crate::options::Options;
 use crate::platform::Prefork;
 use crate::report::{Output, Report};
-use crate::supervise::{Instance, Source, Stdio};
+use crate::supervise::{Instance, Intent, Source, Stdio, Streams};
 use std::ffi::OsStr;
 use std::fmt;
 use std::io::{self, PipeReader, PipeWriter, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
@@ -29,6 +29,7 @@ use stockade_policy::profile::Digest;
 pub struct Command {
     invocation: Invocation,
     stdio: [Option<Stdio>; 3],
+    others: Vec<(i32, OwnedFd, Intent)>,
     prefork: Option<Prefork>,
 }
 
@@ -49,7 +50,7 @@ impl Command {
     pub(crate) fn under(options: Options, session: Option<Instance>, program: &OsStr) -> Self {
         let argv = vec![program.into()];
         let invocation = Invocation { options, session, argv, ..Invocation::default() };
-        Self { invocation, stdio: Default::default(), prefork: None }
+        Self { invocation, stdio: Default::default(), others: Vec::new(), prefork: None }
     }
 
     /// Gives the next run a sandbox that has been begun already.
@@ -105,6 +106,25 @@ impl Command {
         self
     }
 
+    /// Gives the command `fd` as its descriptor `number`, for the next run only. It is checked, and
+    /// relayed if need be, as a standard stream is.
+    pub fn keep_fd(&mut self, number: i32, fd: impl Into<OwnedFd>) -> &mut Self {
+        self.others.retain(|(known, ..)| *known != number);
+        self.pass(number, fd.into(), Intent::Asked)
+    }
+
+    pub(crate) fn pass(&mut self, number: i32, fd: OwnedFd, intent: Intent) -> &mut Self {
+        if self.others.iter().all(|(known, ..)| *known != number) {
+            self.others.push((number, fd, intent));
+        }
+        self
+    }
+
+    /// One that is above those of all the descriptors that are passed.
+    pub(crate) fn unused_number(&self) -> i32 {
+        self.others.iter().map(|(number, ..)| number + 1).max().unwrap_or(3)
+    }
+
     /// Catches this process's signals from now on and passes them to the command, and stops when
     /// the command does. For a program whose only job is to run this one command.
     pub fn forward_signals(&mut self) -> &mut Self {
@@ -126,8 +146,9 @@ impl Command {
 
     fn launch(&mut self, defaults: [Source; 3]) -> std::result::Result<Launched, Box<Report>> {
         let mut chosen = self.stdio.iter_mut().map(Option::take);
-        let stdio = defaults.map(|default| chosen.next().flatten().unwrap_or(Stdio(default)));
-        launch::launch(&self.invocation, stdio, self.prefork.take())
+        let standard = defaults.map(|default| chosen.next().flatten().unwrap_or(Stdio(default)));
+        let streams = Streams { standard, others: std::mem::take(&mut self.others) };
+        launch::launch(&self.invocation, streams, self.prefork.take())
     }
 
     /// Starts the command as [`Command::status`] would.

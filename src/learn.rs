@@ -116,6 +116,10 @@ impl Lessons {
             }
         });
         for ((key, value), reason) in &self.0 {
+            if *key == "filesystem.home" {
+                scalars.insert((*key).into(), value.as_str().into());
+                continue;
+            }
             let value = match value.parse::<i64>() {
                 Ok(port) if *key == "network.host_ports" => port.into(),
                 _ => abbreviate(value, policy).into(),
@@ -156,11 +160,9 @@ fn abbreviate(value: &str, policy: &Policy) -> String {
 /// Whether `path` is narrow enough to grant unasked: not a top-level directory, not one of home's
 /// catch-alls, and with no credential store in it.
 fn may_be_whole(path: &Path, policy: &Policy) -> bool {
-    let catch_alls =
-        [".config", ".local", ".local/share"].map(|name| policy.caller.home.join(name));
     path.components().count() > 2
         && policy.caller.can_be_workspace(path)
-        && !catch_alls.iter().any(|it| it == path)
+        && !stockade_policy::installed::is_shared(&policy.caller, path)
         && !policy.cwd.starts_with(path)
         && !policy.files.below(path).any(|(_, rule)| rule.origin.is_from("credentials"))
 }

@@ -33,8 +33,12 @@ mod record_file;
 mod report;
 mod sample;
 mod scrub;
+mod sparse;
 mod sys;
 mod tree;
+
+mod caller;
+mod home;
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -47,7 +51,8 @@ use macos as platform;
 
 mod project;
 
-mod caller;
+mod leftovers;
+
 mod supervise;
 
 mod audit;
@@ -71,6 +76,8 @@ mod suite;
 #[cfg(feature = "cli")]
 mod doctor;
 #[cfg(feature = "cli")]
+mod init;
+#[cfg(feature = "cli")]
 mod learn;
 #[cfg(feature = "cli")]
 mod serve;
@@ -87,9 +94,9 @@ mod schema;
 /// Profiles as people write them.
 pub mod profile {
     pub use stockade_policy::profile::{
-        Count, Digest, Env, Exec, Filesystem, Git, GitAccess, Guarantee, Host, HostRule, Limit,
-        Limits, Network, OptionalGrants, Origin, Profile, Range, Reference, Size, Span, Syscalls,
-        built_in_profiles, user_profiles,
+        Count, Digest, Env, Exec, Filesystem, Git, GitAccess, Guarantee, HomeName, Host, HostRule,
+        Limit, Limits, Network, OptionalGrants, Origin, Profile, Range, Reference, Size, Span,
+        Syscalls, built_in_profiles, user_profiles,
     };
 }
 

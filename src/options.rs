@@ -1,6 +1,7 @@
 //! What a [`Sandbox`](crate::Sandbox) has been told, and the policy that this comes to.
 
 use crate::caller;
+use crate::leftovers::GrantedFiles;
 use crate::platform::SandboxHandle;
 use crate::pool::{PolicyKey, Pool};
 use crate::project::PendingGuard;
@@ -33,6 +34,7 @@ pub struct Options {
     /// In place of what the request and the rules resolve to.
     pub resolved: Option<Arc<Policy>>,
     pub explain: bool,
+    pub keeps_leftovers: bool,
     pub listener: Option<journal::Listener>,
     pub approver: Option<Approver>,
     pub stage: Option<PathBuf>,
@@ -144,7 +146,7 @@ impl Options {
         Setup {
             explain: self.explain,
             can_approve: self.approver.is_some() && !policy.network.approvable.is_empty(),
-            replaced_files: Vec::from_iter(policy.git_excludes()),
+            replaced_files: policy.replaced_files(&policy.caller.home),
             ..Setup::default()
         }
     }
@@ -158,11 +160,13 @@ impl Options {
         policy: Arc<Policy>,
         handle: SandboxHandle,
         guard: PendingGuard,
+        granted_files: GrantedFiles,
     ) -> Result<Instance> {
         Instance::new(
             policy,
             handle,
             guard,
+            granted_files,
             self.explain,
             self.listener.clone(),
             self.approver.clone(),
@@ -188,6 +192,7 @@ impl fmt::Debug for Options {
         let name = |reference: &Reference| match reference {
             Reference::NameOrPath(name) => name.clone(),
             Reference::Value(name, _) => name.into(),
+            Reference::Project(_) => profile::project::PROJECT_PROFILE.into(),
         };
         f.debug_struct("Options")
             .field("profiles", &Vec::from_iter(self.request.profiles.iter().map(name)))

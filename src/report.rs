@@ -59,6 +59,9 @@ records! {
         /// `.stockade-held` added to its name.
         #[serde(default)]
         pub held: Vec<String>,
+        /// The directory that holds what the run left in scratch, each file below its path in the run.
+        #[serde(default)]
+        pub leftovers: Option<String>,
         /// Why the run has failed whatever the command says, as when a guarantee stopped holding.
         #[serde(default)]
         pub failure: Option<String>,

@@ -11,7 +11,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use stockade_policy::error::Result;
-use stockade_policy::profile::{Count, Guarantee, HostRule, Profile, Reference, Size, Span};
+use stockade_policy::profile::project::Project;
+use stockade_policy::profile::{
+    Count, Guarantee, HomeName, HostRule, Profile, Reference, Size, Span,
+};
 use stockade_policy::{Access, Caller, Denial, OWN_FILES};
 
 /// What commands may do. It starts as the `workspace` profile.
@@ -128,6 +131,19 @@ impl Sandbox {
     /// Makes `path`, or what the glob matches, read-only.
     pub fn protect(&mut self, path: impl Into<PathBuf>) -> &mut Self {
         self.options.rules.filesystem.protect.push(path.into());
+        self
+    }
+
+    /// Gives commands this home, such as `"project".parse()?`, in place of a fresh one.
+    pub fn home(&mut self, home: HomeName) -> &mut Self {
+        self.options.rules.filesystem.home = Some(home);
+        self
+    }
+
+    /// Sets aside what a command leaves in scratch, as `stockade run` does. The report's
+    /// `leftovers` says where. Sessions keep nothing.
+    pub fn keep_leftovers(&mut self, keep: bool) -> &mut Self {
+        self.options.keeps_leftovers = keep;
         self
     }
 
@@ -257,6 +273,13 @@ impl Sandbox {
         self
     }
 
+    /// For a working directory in `project`.
+    pub(crate) fn in_project(&mut self, project: &Project) -> &mut Self {
+        self.options.request.root = Some(project.root.clone());
+        self.options.request.profiles.extend(project.profile.clone());
+        self
+    }
+
     pub(crate) fn options(&self) -> &Options {
         &self.options
     }
@@ -280,9 +303,9 @@ impl Sandbox {
         self.layer(name, profile)
     }
 
-    /// Forgets the profiles that have been laid on. The ceiling and working directory stay.
+    /// Forgets the profiles that have been laid on. The project's, the ceiling and the working directory stay.
     pub(crate) fn clear_profiles(&mut self) -> &mut Self {
-        self.options.request.profiles.clear();
+        self.options.request.profiles.retain(|it| matches!(it, Reference::Project(_)));
         self
     }
 

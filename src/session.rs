@@ -1,6 +1,7 @@
 //! [`Session`]: many commands in one sandbox.
 
 use crate::command::Command;
+use crate::leftovers::GrantedFiles;
 use crate::options::{self, Options};
 use crate::platform::SandboxHandle;
 use crate::pool::Pool;
@@ -103,7 +104,8 @@ impl Session {
         let (handle, fds) = SandboxHandle::build(&policy, &setup, None, &prefork)?;
         let mut guard = options.guard(&policy);
         guard.prepare(handle.root())?;
-        let instance = options.instance(policy, handle, guard)?;
+        let granted_files = GrantedFiles::open(&policy);
+        let instance = options.instance(policy, handle, guard, granted_files)?;
         instance.guard.await_commands();
         let keeper = Services::new(&instance, setup.into(), fds)
             .and_then(|services| keep(instance.clone(), services, expiry))

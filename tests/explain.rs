@@ -72,9 +72,10 @@ fn what_is_missing_or_scratch_is_no_denial_and_secrets_get_no_hint() {
             r#"cat ../absent /etc/absent; t=$(mktemp) && cat "$t"; mkdir -p "$PWD/a/b"; ls /usr"#,
         );
         assert_eq!((telling(&quiet), &quiet.report["files_watched"]), (vec![], &true.into()));
+        common::write(&world.home.join(".git-credentials"), common::SECRET);
         let loud = world.sh(
             &["--explain"],
-            "cat ~/.ssh/id_rsa; echo > ~/.netrc; echo > ~/.ssh/authorized_keys",
+            "cat ~/.ssh/id_rsa ~/.git-credentials; echo > ~/.ssh/authorized_keys",
         );
         assert_eq!(
             telling(&loud).iter().filter(|denial| denial["hint"].is_null()).count(),
@@ -238,7 +239,7 @@ fn learn_writes_a_small_profile_that_works() {
 #[test]
 fn learn_never_proposes_the_whole_home() {
     let world = World::new();
-    let script = "cat ~/a ~/b ~/c; ls ~; echo > ~/new";
+    let script = "cat ~/a ~/b ~/c; ls ~/.ssh";
     world.set_up("touch ~/a ~/b ~/c");
     assert_eq!(
         Ran::of(&mut world.stockade(&["learn", "--yes", "-o", "p.toml", "--", "sh", "-c", script]))

@@ -175,7 +175,8 @@ fn a_user_with_no_home_can_run() {
     needs!("unshare", "setpriv");
     for world in TIERS.map(World::on) {
         let mut command = with_accounts(&world, "", "run printenv HOME");
-        assert_eq!(Ran::of(command.env_remove("HOME")).ok(), "/nonexistent");
+        let home = Ran::of(command.env_remove("HOME")).ok().to_owned();
+        assert!(home.ends_with(world.by_tier("/nonexistent", "/home")), "{home}");
     }
 }
 

@@ -1,11 +1,14 @@
 //! The command line: arguments and printing, and nothing else.
 
 mod changes;
+mod descriptors;
 mod git;
 mod inspect;
+mod kept;
 mod learn;
 mod policy_flags;
 mod print;
+mod project;
 mod run;
 mod suites;
 
@@ -14,9 +17,11 @@ use clap::{CommandFactory, Parser};
 use std::ffi::OsString;
 use std::process::ExitCode;
 use stockade_policy::error::Result;
+use stockade_policy::{installed, names};
 
 const EXAMPLES: &str = "\
 Examples:
+  stockade init                          set up this project, once
   stockade run -- python3 script.py      the directory is writable; no network, no home
   stockade run --explain -- make         say what was refused, and how to allow it
   stockade check -p strict               show what a policy comes to
@@ -28,6 +33,23 @@ Examples:
 enum Cli {
     /// Run a program in a sandbox
     Run(run::RunArgs),
+    /// Look at the project, propose a stockade.toml, and write and trust it
+    Init(project::Init),
+    /// Approve this project's stockade.toml, as it is now
+    Trust {
+        /// Take the approval back
+        #[arg(long)]
+        revoke: bool,
+    },
+    /// List, find or clear the homes that are kept between runs
+    #[command(subcommand)]
+    Home(kept::Home),
+    /// List the files that runs have left in scratch, which are kept for a week
+    Leftovers {
+        /// Delete them all
+        #[arg(long)]
+        clear: bool,
+    },
     /// Validate a policy and print what it resolves to
     Check(inspect::Check),
     /// Say whether a policy allows something, and by which rule
@@ -60,7 +82,7 @@ enum Cli {
     /// List the profiles that can be named, or print one
     Profiles {
         name: Option<String>,
-        /// Print the names that are masked and held in every project
+        /// Print the built-in lists: what is masked, held, shown of the host's tools, and taken for a cache
         #[arg(long, conflicts_with = "name")]
         names: bool,
     },
@@ -80,6 +102,10 @@ impl Cli {
     fn main(self, prefork: Option<Prefork>) -> Result<u8> {
         match self {
             Self::Run(run) => run.main(prefork),
+            Self::Init(init) => init.main(),
+            Self::Trust { revoke } => project::trust(revoke),
+            Self::Home(home) => home.main(),
+            Self::Leftovers { clear } => kept::leftovers(clear),
             Self::Check(check) => check.main(),
             Self::Why(why) => why.main(),
             Self::Learn(learn) => learn.main(),
@@ -92,7 +118,9 @@ impl Cli {
             Self::Probe { words } => Ok((!crate::suite::probe::main(&words)).into()),
             Self::Pin { programs } => inspect::pin(&programs),
             Self::Profiles { names: true, .. } => {
-                generated(|text| text.extend(stockade_policy::names::TEXT.bytes()))
+                let lists =
+                    [names::TEXT, installed::TEXT, installed::public::TEXT, names::SCRATCH_TEXT];
+                generated(|text| text.extend(lists.join("\n").bytes()))
             }
             Self::Profiles { name, .. } => inspect::profiles(name.as_deref()),
             Self::Completions { shell } => generated(|text| {

@@ -1,10 +1,14 @@
 //! The flags that make up a policy. They become a profile like any other, laid on top.
 
+use super::print::{DOUBTFUL, tell};
 use crate::{Guarantee, Profile, Sandbox};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::num::NonZeroU16;
-use std::path::PathBuf;
-use stockade_policy::profile::{Count, HostRule, Range, Size, Span};
+use std::path::{Path, PathBuf};
+use stockade_policy::Caller;
+use stockade_policy::profile::project::Project;
+use stockade_policy::profile::{Count, HomeName, HostRule, Range, Size, Span};
+use stockade_policy::text::quoted;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Policy")]
@@ -33,6 +37,9 @@ pub struct PolicyFlags {
     /// Allow one unix socket of the host
     #[arg(long, value_name = "PATH")]
     socket_path: Vec<PathBuf>,
+    /// The run's own home: a fresh one, one that is kept for this project, or one kept under a name
+    #[arg(long, value_name = "fresh|project|NAME")]
+    home: Option<HomeName>,
     /// The working directory and workspace
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
@@ -80,7 +87,7 @@ pub struct PolicyFlags {
     max_output: Option<Size>,
     /// Refuse a policy that allows more than this profile does
     #[arg(long, value_name = "PROFILE")]
-    ceiling: Vec<PathBuf>,
+    pub ceiling: Vec<PathBuf>,
     /// Run without one of the guarantees
     #[arg(long, value_name = "GUARANTEE", value_parser = guarantee())]
     without: Vec<Guarantee>,
@@ -101,6 +108,7 @@ impl PolicyFlags {
         filesystem.deny = self.deny.clone();
         filesystem.mask = self.mask.clone();
         filesystem.protect = self.protect.clone();
+        filesystem.home = self.home.clone();
         filesystem.devices = self.device.clone();
         filesystem.sockets = self.socket_path.clone();
         network.allow = self.allow_host.clone();
@@ -131,13 +139,40 @@ impl PolicyFlags {
 
     /// For a person at work in the directory.
     pub fn interactive(&self) -> Sandbox {
-        let mut sandbox = self.sandbox();
+        self.for_run().0
+    }
+
+    /// The same, and what that person has been told of the project's profile.
+    pub fn for_run(&self) -> (Sandbox, Vec<String>) {
+        let (mut sandbox, told) = self.in_project();
         sandbox.interactive();
-        sandbox
+        (sandbox, told)
     }
 
     pub fn sandbox(&self) -> Sandbox {
+        self.in_project().0
+    }
+
+    fn in_project(&self) -> (Sandbox, Vec<String>) {
+        // If there is no such caller, resolving the policy says why.
+        let caller = Caller::current(Some(Default::default())).ok();
+        let project = caller.map(|caller| project_around(&caller, self.cwd.as_deref()));
+        let is_given = |file: &&PathBuf| {
+            self.profile.iter().any(|it| it.canonicalize().is_ok_and(|it| it == **file))
+        };
+        let mut told = Vec::new();
+        for file in project.iter().flat_map(|it| &it.ignored).filter(|file| !is_given(file)) {
+            let note = format!(
+                "{} is ignored, because it is new or has changed; read it, and then run `stockade trust`",
+                quoted(file)
+            );
+            tell(DOUBTFUL, &note);
+            told.push(note);
+        }
         let mut sandbox = Sandbox::new();
+        if let Some(project) = &project {
+            sandbox.in_project(project);
+        }
         for profile in &self.profile {
             sandbox.profile(profile);
         }
@@ -148,6 +183,14 @@ impl PolicyFlags {
             sandbox.current_dir(dir);
         }
         sandbox.layer("command line", self.rules());
-        sandbox
+        (sandbox, told)
     }
+}
+
+/// The project that `cwd`, or else the current directory, is in.
+pub fn project_around(caller: &Caller, cwd: Option<&Path>) -> Project {
+    let wanted =
+        cwd.map(|dir| dir.strip_prefix("~").map_or(dir.into(), |rest| caller.home.join(rest)));
+    let cwd = wanted.and_then(|dir| dir.canonicalize().ok()).unwrap_or(caller.cwd.clone());
+    Project::around(&cwd, &caller.state, |dir| caller.can_be_workspace(dir))
 }

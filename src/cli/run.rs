@@ -1,9 +1,10 @@
 //! `stockade run`.
 
+use super::descriptors;
 use super::policy_flags::PolicyFlags;
-use super::print::{BAD, DOUBTFUL, confirm, tell};
+use super::print::{BAD, DOUBTFUL, FAINT, confirm, tell};
 use crate::platform::Prefork;
-use crate::{Limit, Report};
+use crate::{Denial, Limit, Report, Status};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
@@ -49,6 +50,9 @@ pub struct RunArgs {
     /// Take secrets out of the command's output
     #[arg(long)]
     scrub: bool,
+    /// Pass this open descriptor too. Those that an argument names, as <(command) does, need no flag
+    #[arg(long, value_name = "N")]
+    keep_fd: Vec<i32>,
     /// Ask on the terminal about hosts that only the ceiling allows
     #[arg(long, requires = "ceiling")]
     ask: bool,
@@ -73,7 +77,7 @@ pub fn create_record(path: &Path) -> Result<File> {
 
 impl RunArgs {
     pub fn main(self, prefork: Option<Prefork>) -> Result<u8> {
-        let mut sandbox = self.policy.interactive();
+        let (mut sandbox, told) = self.policy.for_run();
         let destination = match (&self.report, self.report_fd) {
             (Some(path), _) => Some(create_record(path)?),
             (_, Some(fd)) => {
@@ -92,7 +96,10 @@ impl RunArgs {
                 sandbox.keep_from_commands(path);
             }
         }
-        sandbox.explain(self.explain).on_denial(|denial| tell(DOUBTFUL, denial));
+        sandbox
+            .explain(self.explain)
+            .keep_leftovers(true)
+            .on_denial(|denial| tell(DOUBTFUL, denial));
         if let Some(dir) = &self.stage {
             sandbox.stage(dir);
         }
@@ -118,7 +125,13 @@ impl RunArgs {
             command.label(name, value);
         }
         command.args(&self.argv[1..]).scrub_output(self.scrub).forward_signals();
-        let report = match command.launch_inheriting() {
+        descriptors::keep(&mut command, &self.keep_fd)?;
+        // Under a ceiling, whoever chose the arguments is not trusted with what this process has open.
+        if self.policy.ceiling.is_empty() {
+            descriptors::keep_named(&mut command, &self.argv[1..]);
+            descriptors::keep_jobserver(&mut command);
+        }
+        let mut report = match command.launch_inheriting() {
             Ok(launched) => {
                 // For the gateway's connections. Only now, so that the command does not inherit it.
                 crate::sys::raise_descriptor_limit();
@@ -127,6 +140,10 @@ impl RunArgs {
             Err(refusal) => *refusal,
         };
         summarise(&report);
+        if !self.explain && may_have_met_a_wall(&report) {
+            tell(FAINT, "the command failed; to see whether a wall was the cause, add --explain");
+        }
+        report.notes.extend(told);
         if let Some(mut file) = destination {
             file.write_all((json(&report) + "\n").as_bytes())
                 .or_refuse(ErrorKind::Setup, "cannot write the report")?;
@@ -134,6 +151,17 @@ impl RunArgs {
         crate::sys::signals::pass_on_interrupt(report.signal == Some(libc::SIGINT));
         Ok(report.exit_status())
     }
+}
+
+fn may_have_met_a_wall(report: &Report) -> bool {
+    let is_stopped = |signal| {
+        [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGPIPE, libc::SIGKILL].contains(&signal)
+    };
+    let signal = report.signal.or(report.exit_code.map(|code| i32::from(code) - 128));
+    cfg!(target_os = "linux")
+        && matches!(report.status, Status::Exited | Status::Signaled)
+        && report.exit_code != Some(0)
+        && !signal.is_some_and(is_stopped)
 }
 
 /// Tells a person what went wrong. Of a clean run it says nothing.
@@ -154,13 +182,29 @@ fn tell_denials(report: &Report) {
     // Refused destinations and masks were told as they happened.
     let untold = report.denials.iter().filter(|denial| !denial.is_told_at_once());
     let (probes, denials): (Vec<_>, Vec<_>) = untold.partition(|denial| denial.probe);
-    for denial in denials.iter().take(MOST_TOLD) {
-        tell(DOUBTFUL, denial);
+    // One flag is one cause, however many files it is for.
+    let mut causes: Vec<(&Denial, usize)> = Vec::new();
+    for denial in &denials {
+        let cause =
+            |it: &Denial| it.hint.clone().unwrap_or(format!("{:?} {}", it.operation, it.rule));
+        let is_same = |known: &Denial| {
+            cause(known) == cause(denial) && (known.hint.is_some() || known.rule != "default")
+        };
+        match causes.iter_mut().find(|(known, _)| is_same(known)) {
+            Some((_, more)) => *more += 1,
+            None => causes.push((denial, 0)),
+        }
     }
-    if denials.len() > MOST_TOLD {
+    for (denial, more) in causes.iter().take(MOST_TOLD) {
+        match more {
+            0 => tell(DOUBTFUL, denial),
+            _ => tell(DOUBTFUL, format_args!("{denial} (and {more} more like it)")),
+        }
+    }
+    if causes.len() > MOST_TOLD {
         tell(
             DOUBTFUL,
-            format_args!("and {} more; --report FILE lists them", denials.len() - MOST_TOLD),
+            format_args!("and {} more; --report FILE lists them", causes.len() - MOST_TOLD),
         );
     }
     if denials.is_empty() && !report.success() {

@@ -4,11 +4,12 @@ use super::invocation::{Invocation, STREAMS};
 use super::launched::{Launched, Restock};
 use super::records::Records;
 use crate::job::First;
+use crate::leftovers::GrantedFiles;
 use crate::options::{self, Resolved};
 use crate::platform::{Prefork, SandboxHandle};
 use crate::pool::Pool;
 use crate::stage::Stage;
-use crate::supervise::{Prepared, Run, Services, Stdio};
+use crate::supervise::{Prepared, Run, Services, Streams};
 use std::sync::Arc;
 use stockade_policy::error::{Context, ErrorKind, Result};
 use stockade_policy::plan::Setup;
@@ -16,7 +17,7 @@ use stockade_policy::{Access, Policy};
 
 pub fn launch(
     invocation: &Invocation,
-    stdio: [Stdio; 3],
+    stdio: Streams,
     prefork: Option<Prefork>,
     records: &mut Records,
 ) -> Result<Launched> {
@@ -33,6 +34,7 @@ pub fn launch(
     let can_be_warm = !prepared.stdio.has_files && Pool::can_hold(&policy, &setup);
     let pool = options.pool.as_ref().filter(|_| can_be_warm);
     let mut guard = options.guard(&policy);
+    let granted_files = GrantedFiles::open(&policy);
     let mut warm = pool.and_then(|pool| pool.take(&base, &setup));
     if let Some((handle, _)) = &warm {
         guard.prepare(handle.root())?;
@@ -48,7 +50,7 @@ pub fn launch(
             SandboxHandle::build(&policy, &setup, Some(first), &prefork)?
         }
     };
-    let instance = options.instance(policy.clone(), handle, guard)?;
+    let instance = options.instance(policy.clone(), handle, guard, granted_files)?;
     let restock = pool.map(|pool| Restock { pool: pool.clone(), base, setup: setup.clone() });
 
     if let (Some(terminal), Some(private)) = (&mut prepared.terminal, fds.terminal.take()) {

@@ -3,13 +3,13 @@
 use super::invocation::Invocation;
 use super::launched::Launched;
 use super::records::Records;
-use crate::supervise::{Instance, Run, Stdio};
+use crate::supervise::{Instance, Run, Streams};
 use stockade_policy::error::{ErrorKind, Result};
 
 pub fn launch(
     invocation: &Invocation,
     session: &Instance,
-    stdio: [Stdio; 3],
+    stdio: Streams,
     records: &mut Records,
 ) -> Result<Launched> {
     invocation.begin(records)?;

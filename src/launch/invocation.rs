@@ -3,14 +3,16 @@
 use super::records::Records;
 use crate::audit::Audit;
 use crate::job::Job;
+use crate::leftovers::Wanted;
 use crate::options::Options;
 use crate::scrub::Scrubber;
-use crate::supervise::{self, Instance, Prepared, Stdio, StdioSetup, Terminal};
+use crate::supervise::{self, Instance, Prepared, StdioSetup, Streams, Terminal};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
 use stockade_policy::error::{Context, ErrorKind, Result};
 use stockade_policy::profile::Digest;
 use stockade_policy::text::quoted;
@@ -52,7 +54,7 @@ impl Invocation {
         &self,
         policy: &Policy,
         cwd: PathBuf,
-        stdio: [Stdio; 3],
+        stdio: Streams,
         records: &mut Records,
     ) -> Result<Prepared> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
@@ -69,6 +71,10 @@ impl Invocation {
                 .or_refuse(ErrorKind::Setup, STREAMS)?;
         let settings = terminal.as_mut().map(Terminal::settings).transpose();
         let (events, theirs) = UnixStream::pair().or_refuse(ErrorKind::Setup, STREAMS)?;
+        for (number, stream) in &streams.others {
+            stockade_jail::channel::send(&events, number, &[stream.descriptor()], &[])
+                .or_refuse(ErrorKind::Setup, STREAMS)?;
+        }
         if let Some(audit) = &mut records.audit {
             audit.start(policy, &program, &cwd, scrubber)?;
         }
@@ -78,7 +84,8 @@ impl Invocation {
             argv: self.argv.clone(),
             cwd,
             env,
-            streams,
+            streams: streams.standard,
+            others: streams.others,
             events: theirs.into(),
             terminal: settings.or_refuse(ErrorKind::Setup, STREAMS)?,
             is_foreground: terminal
@@ -86,7 +93,11 @@ impl Invocation {
                 .is_some_and(|it| it.is_commands() && it.is_in_foreground()),
         };
         let signals = self.forwards_signals.then(supervise::catch_signals).transpose()?;
-        Ok(Prepared { job, events, stdio, terminal, signals })
+        let keeps_leftovers =
+            self.options.keeps_leftovers && !policy.is_ephemeral && !policy.discards_writes;
+        let leftovers =
+            keeps_leftovers.then(|| Wanted { argv: self.argv.clone(), began: SystemTime::now() });
+        Ok(Prepared { job, events, stdio, terminal, signals, leftovers })
     }
 
     fn find_program(&self, policy: &Policy, cwd: &Path, is_audited: bool) -> Result<Program> {

@@ -12,14 +12,14 @@ pub use launched::{Cleanup, CommandHandle, Launched};
 use crate::platform::Prefork;
 use crate::report::Report;
 use crate::scrub::Scrubber;
-use crate::supervise::Stdio;
+use crate::supervise::Streams;
 use records::Records;
 
 /// Starts the command. A refusal comes as its report. There is a `prefork` if the caller has
 /// begun a sandbox already.
 pub fn launch(
     invocation: &Invocation,
-    stdio: [Stdio; 3],
+    stdio: Streams,
     prefork: Option<Prefork>,
 ) -> Result<Launched, Box<Report>> {
     let mut records = Records::default();

@@ -2,14 +2,17 @@
 
 mod activity;
 mod build;
+mod etc_copy;
 mod meter;
 mod refusal;
 
 pub use stockade_jail::Prefork;
 
-use crate::job::Job;
+use crate::home::InUse;
+use crate::job::{Job, Places};
 use crate::report::Isolation;
 use crate::sample::Member;
+use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, SocketType};
@@ -20,8 +23,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use stockade_jail::PINNED_DESCRIPTOR;
 use stockade_jail::procfs::InitFiles;
-use stockade_jail::spec::PINNED_DESCRIPTOR;
 use stockade_jail::{ExecBy, FileIdentity, GATEWAY, Jail, Reach};
 use stockade_policy::Policy;
 use stockade_policy::error::{Context, ErrorKind, Result};
@@ -35,8 +38,16 @@ pub struct SandboxHandle {
     pub plan: Arc<Plan>,
     meter: Mutex<meter::Meter>,
     pinned_script: Option<OsString>,
+    _held: Held,
     // Last, so that init takes the tmpfs down, as it exits, while the rest is dropped.
     pub jail: Arc<Jail>,
+}
+
+/// Locks on what a sandbox uses of stockade's own directories.
+#[derive(Debug, Default)]
+struct Held {
+    _etc: Option<std::fs::File>,
+    _home: Option<InUse>,
 }
 
 /// The descriptors of a new sandbox that the supervisor must serve.
@@ -74,7 +85,7 @@ fn exec(
     let proxy = has_proxy.then_some(((GATEWAY, PROXY_PORT).into(), is_only_way));
     let command = stockade_jail::Command {
         id: job.id,
-        program: &program.path,
+        program: &job.program_path(policy, plan.moved_home()),
         identity: program.checked.map(|(_, node)| FileIdentity {
             device: node.device,
             inode: node.inode,
@@ -82,9 +93,10 @@ fn exec(
         }),
         exec_by,
         argv: &job.argv,
-        env: &job.environment(policy, plan.scratch_directory(), proxy),
+        env: &job.environment(policy, plan.scratch_directory(), plan.moved_home(), proxy),
         cwd: &job.cwd,
         streams: &job.streams,
+        others: &job.others,
         events: job.events.as_fd(),
         has_terminal: job.is_foreground,
     };
@@ -171,6 +183,31 @@ impl SandboxHandle {
 
     pub fn scratch_directory(&self) -> Option<&Path> {
         self.plan.scratch_directory()
+    }
+
+    pub fn scratch_places(&self, policy: &Policy) -> Places {
+        let Some(tmpfs) = &self.jail.tmpfs else {
+            return self
+                .scratch_directory()
+                .map(|dir| Places::in_directory(dir, policy))
+                .unwrap_or_default();
+        };
+        let open = |path: &Path, resolve| {
+            let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+            let resolve = resolve | ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+            rustix::fs::openat2(tmpfs, path, flags, Mode::empty(), resolve).ok()
+        };
+        let mut dirs = Vec::new();
+        // Init may be taking the mounts down. Until it has, they hide where the files really are.
+        for (path, backing) in
+            self.plan.scratch.iter().filter(|(path, _)| !path.starts_with("/dev"))
+        {
+            let mounted = open(path, ResolveFlags::empty());
+            dirs.extend(
+                open(backing, ResolveFlags::NO_XDEV).or(mounted).map(|dir| (path.clone(), dir)),
+            );
+        }
+        Places { dirs, has_mounts: true }
     }
 
     /// Whether a command can be given, as a stream, a file of the host that it may not change.

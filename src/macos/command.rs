@@ -48,7 +48,9 @@ impl SandboxHandle {
     ) -> Result<Monitor<'_>> {
         let arguments = self.arguments(policy, job)?;
         let environment = self.environment(policy, job)?;
-        check(&job.program).map_err(|error| policy.exec_failure(&job.program, error))?;
+        if !job.program.is_in_home {
+            check(&job.program).map_err(|error| policy.exec_failure(&job.program, error))?;
+        }
         let prepare = || {
             let [input, output, errors] = job.streams.each_ref().map(|stream| self.open(stream));
             io::Result::Ok(Monitor {
@@ -92,7 +94,10 @@ impl SandboxHandle {
             arguments.extend(["-f".into(), file.into()]);
         }
         arguments.extend(profile.parameters().map(|(name, it)| format!("-D{name}={it}").into()));
-        arguments.extend([OsStr::new("--"), job.program.path.as_os_str()].map(Into::into));
+        arguments.extend(
+            [OsStr::new("--"), job.program_path(policy, self.home.as_deref()).as_os_str()]
+                .map(Into::into),
+        );
         arguments.extend(job.argv.iter().skip(1).cloned());
         Ok(arguments)
     }
@@ -107,7 +112,7 @@ impl SandboxHandle {
     fn environment(&self, policy: &Policy, job: &Job) -> Result<Vec<OsString>> {
         let Surroundings { scratch, proxy_port, .. } = &self.surroundings;
         let proxy = proxy_port.map(|port| ((Ipv4Addr::LOCALHOST, port).into(), true));
-        let variables = job.environment(policy, scratch.as_deref(), proxy);
+        let variables = job.environment(policy, scratch.as_deref(), self.home.as_deref(), proxy);
         if let Some(name) = variables.keys().find(|name| name.as_bytes().starts_with(b"DYLD_")) {
             return Err(ErrorKind::Unsupported.because(format!(
                 "{} cannot be given to the command: it would be dropped, or act on sandbox-exec \

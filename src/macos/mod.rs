@@ -7,7 +7,8 @@ mod mark;
 mod monitor;
 mod reaper;
 
-use crate::job::{First, Job};
+use crate::home::{self, InUse};
+use crate::job::{First, Job, Places};
 use crate::report::Isolation;
 use crate::sys::darwin;
 use mark::Mark;
@@ -26,6 +27,7 @@ use std::sync::{Mutex, Once};
 use stockade_jail::sys::lock;
 use stockade_jail::{Reach, channel, sys};
 use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::plan::home::HomePlan;
 use stockade_policy::plan::seatbelt::{self, Surroundings};
 use stockade_policy::plan::{Setup, cannot_keep};
 use stockade_policy::profile::Guarantee;
@@ -42,6 +44,9 @@ pub struct SandboxHandle {
     surroundings: Surroundings,
     kept: Vec<Guarantee>,
     mark: Mark,
+    /// The run's own home, if it has one.
+    home: Option<PathBuf>,
+    _home_in_use: Option<InUse>,
     /// Where long profiles are stored. No run can write there.
     profiles: PathBuf,
     /// The inner side of the private terminal.
@@ -105,8 +110,13 @@ impl SandboxHandle {
             let cause = "Seatbelt does not say which processes are the sandbox's";
             return Err(cannot_keep(Guarantee::Limits, cause, "use another release of macOS"));
         }
-        let (handle, fds) = Self::start(policy, setup, first.as_ref().map(|it| it.job))
+        let (mut handle, fds) = Self::start(policy, setup, first.as_ref().map(|it| it.job))
             .or_refuse(ErrorKind::Setup, "the sandbox could not be built")?;
+        if let Some(scratch) = &handle.surroundings.scratch {
+            let plan = HomePlan::of_links(policy, scratch);
+            handle._home_in_use = home::furnish_without_mounts(policy, scratch, plan.as_ref())?;
+            handle.home = plan.map(|plan| plan.dir);
+        }
         if let Some(First { job, before_start }) = first {
             before_start(None)?;
             handle.spawn(policy, job)?;
@@ -150,6 +160,8 @@ impl SandboxHandle {
             surroundings,
             kept: seatbelt::kept(policy, setup),
             mark,
+            home: None,
+            _home_in_use: None,
             profiles,
             terminal,
             reaper: Helper { pid, control },
@@ -231,6 +243,10 @@ impl SandboxHandle {
 
     pub fn scratch_directory(&self) -> Option<&Path> {
         self.surroundings.scratch.as_deref()
+    }
+
+    pub fn scratch_places(&self, policy: &Policy) -> Places {
+        self.scratch_directory().map(|dir| Places::in_directory(dir, policy)).unwrap_or_default()
     }
 
     /// Whether a command can be given, as a stream, a file of the host that it may not change.

@@ -118,7 +118,10 @@ impl Pool {
     /// Whether a sandbox with this policy and set-up can be built before its command is known.
     pub(crate) fn can_hold(policy: &Policy, setup: &Setup) -> bool {
         let is_particular = setup.explain || setup.has_terminal || setup.pinned_script.is_some();
-        !is_particular && !policy.is_staged && policy.network.publish.is_empty()
+        !is_particular
+            && !policy.is_staged
+            && policy.network.publish.is_empty()
+            && policy.home.kept.is_none()
     }
 
     pub(crate) fn policy(&self, key: PolicyKey) -> Result<Arc<Policy>> {

@@ -1,23 +1,20 @@
 //! Setting aside what a run has left that the host would act on. Nothing is deleted, and no link is
 //! followed.
 
-use crate::tree::open_directory;
-use rustix::fs::{self, AtFlags, Mode, OFlags};
+use crate::tree::{free_name, open_directory};
+use rustix::fs::{self, Mode, OFlags};
 use std::collections::HashSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use stockade_policy::project::{HELD, Hazard, Remedy};
+use stockade_policy::project::{Hazard, Remedy};
 use stockade_policy::text::quoted;
 
 /// Each round can open directories that hide more. After this many, the rest are shut instead.
 const MOST_ROUNDS: usize = 32;
-/// Leaves room for the suffix in the longest name that a filesystem takes.
-const LONGEST_STEM: usize = 200;
 const MOST_NAMED: usize = 3;
 
 #[derive(Debug, Default)]
@@ -128,7 +125,12 @@ fn change_mode(dir: &Path, change: impl FnOnce(u32) -> u32) -> io::Result<u32> {
     #[cfg(target_os = "linux")]
     fs::chmod(stockade_jail::sys::path_of(&open_directory(dir)?), wanted)?;
     #[cfg(not(target_os = "linux"))]
-    fs::chmodat(open_directory(split(dir)?.0)?, split(dir)?.1, wanted, AtFlags::SYMLINK_NOFOLLOW)?;
+    fs::chmodat(
+        open_directory(split(dir)?.0)?,
+        split(dir)?.1,
+        wanted,
+        fs::AtFlags::SYMLINK_NOFOLLOW,
+    )?;
     Ok(mode)
 }
 
@@ -154,19 +156,4 @@ fn set_aside(path: &Path, replacement: Option<&[u8]>) -> io::Result<PathBuf> {
         change_mode(parent, |_| mode)?;
     }
     held
-}
-
-fn free_name(dir: &OwnedFd, name: &OsStr) -> OsString {
-    let stem = &name.as_bytes()[..name.len().min(LONGEST_STEM)];
-    let mut number = 1_u64;
-    loop {
-        let suffix = if number == 1 { HELD.to_owned() } else { format!("{HELD}-{number}") };
-        let held = OsString::from_vec([stem, suffix.as_bytes()].concat());
-        if fs::statat(dir, &held, AtFlags::SYMLINK_NOFOLLOW).is_err() {
-            return held;
-        }
-        // A run can leave any number of them.
-        number =
-            if number < 100 { number + 1 } else { number.max(super::history::now() as u64) + 1 };
-    }
 }

@@ -3,7 +3,8 @@
 
 use super::manifest::{Entry, StagedTree};
 use super::tree::{self, State, Unlocked};
-use super::{sparse, xattrs};
+use super::xattrs;
+use crate::sparse;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use std::collections::HashSet;
 use std::fs::File;

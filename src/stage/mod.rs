@@ -10,7 +10,6 @@ mod manifest;
 mod prune;
 mod review;
 mod scan;
-mod sparse;
 mod tree;
 mod trust;
 mod xattrs;

@@ -1,16 +1,16 @@
 //! Reading trees that a run has made or could have: no link in them is followed.
 
-use super::sparse;
-pub use crate::tree::{naming, open_directory};
+use crate::sparse;
+pub use crate::tree::{lstat, naming, open_directory, remove, set_mode};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
-use std::fs::{File, Metadata, Permissions};
+use std::fs::{File, Metadata};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use stockade_policy::digest;
-use stockade_policy::paths::{Node, is_missing};
+use stockade_policy::paths::Node;
 use stockade_policy::profile::Digest;
 
 /// Set-id bits are no part of what is compared or applied.
@@ -82,26 +82,8 @@ impl Drop for Unlocked {
     }
 }
 
-pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
-    std::fs::set_permissions(path, Permissions::from_mode(mode))
-}
-
-pub fn lstat(path: &Path) -> io::Result<Option<Metadata>> {
-    match path.symlink_metadata() {
-        Ok(meta) => Ok(Some(meta)),
-        Err(error) if is_missing(&error) => Ok(None),
-        Err(error) => Err(error),
-    }
-}
-
 pub fn has_changed_since(meta: &Metadata, time: i64) -> bool {
     Node::stamp(meta.ctime(), meta.ctime_nsec()) > time
-}
-
-pub fn names(dir: &Path) -> io::Result<Vec<OsString>> {
-    let mut unlocked = Unlocked::default();
-    unlocked.add(dir, 0o400);
-    dir.read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
 /// What is at `path`, which `meta` describes.
@@ -155,37 +137,8 @@ pub fn open(path: &Path) -> io::Result<File> {
     Ok(file?.into())
 }
 
-/// Removes a tree of ours, however deep it is and whatever modes a run has left in it.
-pub fn remove(top: &Path) -> io::Result<()> {
-    match lstat(top)? {
-        Some(meta) if meta.is_dir() => set_mode(top, 0o700)?,
-        Some(_) => return std::fs::remove_file(top),
-        None => return Ok(()),
-    }
-    let mut pending = vec![top.to_owned()];
-    let mut moved = 0;
-    while let Some(dir) = pending.pop() {
-        for mut path in names(&dir)?.into_iter().map(|name| dir.join(name)) {
-            if !path.symlink_metadata()?.is_dir() {
-                // At once, so that on a full filesystem there is room for the renames below.
-                std::fs::remove_file(&path)?;
-                continue;
-            }
-            set_mode(&path, 0o700)?;
-            // Deep directories are brought to the top, so that no path grows too long to use.
-            if path.as_os_str().len() > top.as_os_str().len() + 512 {
-                let near = loop {
-                    moved += 1;
-                    let near = top.join(format!("deep-{moved}"));
-                    if lstat(&near)?.is_none() {
-                        break near;
-                    }
-                };
-                std::fs::rename(&path, &near)?;
-                path = near;
-            }
-            pending.push(path);
-        }
-    }
-    std::fs::remove_dir_all(top)
+pub fn names(dir: &Path) -> io::Result<Vec<OsString>> {
+    let mut unlocked = Unlocked::default();
+    unlocked.add(dir, 0o400);
+    dir.read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
 }

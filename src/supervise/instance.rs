@@ -1,6 +1,7 @@
 //! A built sandbox, as all the commands that run in it share it.
 
 use super::shutdown;
+use crate::leftovers::GrantedFiles;
 use crate::platform::SandboxHandle;
 use crate::project::{Breach, Guard, PendingGuard};
 use crate::report::{LimitRecord, Report};
@@ -25,6 +26,7 @@ pub struct Instance {
     pub ending: Arc<OnceLock<&'static str>>,
     pub(super) breach: Breach,
     pub guard: Arc<Guard>,
+    pub(super) granted_files: Arc<GrantedFiles>,
     files_watched: bool,
     // Last, because dropping it waits for init, which is exiting while the rest is dropped.
     pub handle: Arc<SandboxHandle>,
@@ -35,6 +37,7 @@ impl Instance {
         policy: Arc<Policy>,
         handle: SandboxHandle,
         guard: PendingGuard,
+        granted_files: GrantedFiles,
         files_watched: bool,
         listener: Option<journal::Listener>,
         approver: Option<Approver>,
@@ -52,6 +55,7 @@ impl Instance {
             ending: Arc::default(),
             breach,
             guard,
+            granted_files: granted_files.into(),
             files_watched,
         })
     }

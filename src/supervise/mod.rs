@@ -23,5 +23,5 @@ pub use run::{Ended, IS_ASKING, Run, SpentFds};
 pub use services::Services;
 pub use start::Prepared;
 pub(crate) use streams::Source;
-pub use streams::{Pipes, Stdio, StdioSetup};
+pub use streams::{Intent, Pipes, Stdio, StdioSetup, Streams};
 pub use terminal::Terminal;

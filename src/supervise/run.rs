@@ -91,6 +91,7 @@ pub struct Run {
     pub(super) exit: Option<Exit>,
     /// The names of the processes that did not end in their time.
     pub(super) killed: Vec<String>,
+    pub(super) leftovers: Option<crate::leftovers::Wanted>,
     pub(super) report: Report,
 }
 
@@ -102,10 +103,10 @@ impl Run {
         services: Option<Services>,
         prepared: Prepared,
     ) -> Result<Self> {
-        let Prepared { job, events, stdio, mut terminal, signals } = prepared;
+        let Prepared { job, events, stdio, mut terminal, signals, leftovers } = prepared;
         // The sandbox has its own copies of these, and a stream ends only when all are closed.
-        let Job { id, program, cwd, streams, events: sandboxs_end, .. } = job;
-        drop((streams, sandboxs_end));
+        let Job { id, program, cwd, streams, others, events: sandboxs_end, .. } = job;
+        drop((streams, others, sandboxs_end));
         if let Some(terminal) = &mut terminal {
             terminal.claim();
         }
@@ -141,6 +142,7 @@ impl Run {
             transfer,
             terminal,
             signals,
+            leftovers,
             began,
         })
     }
@@ -158,6 +160,7 @@ impl Run {
             }
         }
         self.take_last_sample();
+        self.keep_leftovers(is_empty);
         // An init that has emptied its sandbox is waited for when the handle is dropped. But a
         // published port must be free again by the time that the caller hears of the end.
         let can_wait = is_empty
@@ -239,16 +242,16 @@ impl Run {
 
     /// Waits until `wake` at the latest, and serves what is ready. Returns what the caller must see to.
     fn poll(&mut self, wake: Option<Instant>) -> Option<Ready> {
-        let input_due = self.transfer.input_due();
+        let inputs_due = self.transfer.inputs_due();
         let guard_due = self.instance.guard.unattended().map(|(due, _)| due);
-        let wake = wake.into_iter().chain(input_due).chain(guard_due).min();
+        let wake = wake.into_iter().chain(inputs_due.iter().map(|it| it.1)).chain(guard_due).min();
         let wait = wake.map(|wake| wake.saturating_duration_since(Instant::now()));
         let watches = self.watches();
         let to_poll = |&(_, fd, flags)| PollFd::from_borrowed_fd(fd, flags);
         let mut fds = Vec::from_iter(watches.iter().map(to_poll));
         let _ = poll(&mut fds, wait.and_then(|wait| Timespec::try_from(wait).ok()).as_ref());
 
-        let mut streams = Vec::from_iter(input_due.map(|_| transfer::Ready::Input));
+        let mut streams = Vec::from_iter(inputs_due.iter().map(|it| it.0));
         let mut others = Vec::new();
         for ((ready, ..), fd) in watches.iter().zip(&fds).filter(|it| !it.1.revents().is_empty()) {
             match *ready {

@@ -70,7 +70,9 @@ impl Services {
                 .waiting
                 .push((listener, Box::new(|fd, _| stockade_notify::serve(context, fd))));
             // Starting the command can itself notify, and nobody is polling yet.
-            if !(Intercept::CONNECT | Intercept::UNIX).contains(instance.handle.plan.intercept) {
+            let can_wait =
+                Intercept::CONNECT | Intercept::UNIX | Intercept::LEAK_CHECKS | Intercept::GROUPS;
+            if !can_wait.contains(instance.handle.plan.intercept) {
                 services.start(0)?;
             }
         }

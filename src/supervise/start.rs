@@ -4,6 +4,7 @@ use super::instance::Instance;
 use super::streams::StdioSetup;
 use super::terminal::Terminal;
 use crate::job::Job;
+use crate::leftovers;
 use rustix::io::Errno;
 use std::io::{self, PipeReader};
 use std::os::unix::net::UnixStream;
@@ -24,6 +25,8 @@ pub struct Prepared {
     pub stdio: StdioSetup,
     pub terminal: Option<Terminal>,
     pub signals: Option<&'static PipeReader>,
+    /// Present if what it leaves in scratch is to be kept.
+    pub leftovers: Option<leftovers::Wanted>,
 }
 
 /// Returns the command's process id.

@@ -5,15 +5,17 @@ use super::input::{Feed, InputKind, InputRelay};
 use super::output::{Budget, Capture, Route, Sink};
 use super::output_file::{SavedMetadata, SizeLimited};
 use crate::scrub::Scrubber;
-use rustix::fs::{FileType, Stat};
+use rustix::fs::{FileType, OFlags, Stat};
 use rustix::net::{AddressFamily, SocketType};
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use stockade_jail::Stream;
-use stockade_policy::Policy;
+use stockade_jail::{PINNED_DESCRIPTOR, Stream};
 use stockade_policy::profile::Limit;
+use stockade_policy::{Access, Policy};
+
+const MAX_OTHERS: usize = 64;
 
 /// What to connect one of a command's standard streams to.
 pub struct Stdio(pub(crate) Source);
@@ -67,6 +69,28 @@ impl<T: Into<OwnedFd>> From<T> for Stdio {
     }
 }
 
+/// Why a descriptor beyond the standard three is passed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Intent {
+    Asked,
+    /// An argument names it. It is left out if it cannot be passed, or is a file that is hidden.
+    Named,
+    /// It is one end of make's jobserver, and the other is passed too.
+    Jobserver,
+}
+
+/// All that a command is to be connected to.
+pub struct Streams {
+    pub standard: [Stdio; 3],
+    pub others: Vec<(i32, OwnedFd, Intent)>,
+}
+
+/// The command's side of its [`Streams`].
+pub struct Ends {
+    pub standard: [Stream; 3],
+    pub others: Vec<(i32, Stream)>,
+}
+
 /// The caller's ends of the streams that are [`Stdio::piped`].
 #[derive(Debug, Default)]
 pub struct Pipes {
@@ -79,7 +103,7 @@ pub struct Pipes {
 pub struct StdioSetup {
     pub pipes: Pipes,
     pub feed: Option<Feed>,
-    pub input: Option<InputRelay>,
+    pub inputs: Vec<InputRelay>,
     pub captures: [Option<Capture>; 2],
     /// The output that is to be relayed.
     pub routes: Vec<Route>,
@@ -106,11 +130,11 @@ struct Builder<'a> {
 impl StdioSetup {
     /// Connects `stdio`, and returns the command's side too.
     pub fn new(
-        [input, output, errors]: [Stdio; 3],
+        Streams { standard: [input, output, errors], others }: Streams,
         policy: &Policy,
         scrubber: Option<&Scrubber>,
         is_for_session: bool,
-    ) -> io::Result<(Self, [Stream; 3])> {
+    ) -> io::Result<(Self, Ends)> {
         let limit = policy.limit(Limit::Output);
         let filters_output = limit.is_some() || scrubber.is_some();
         let mut builder = Builder {
@@ -119,8 +143,23 @@ impl StdioSetup {
             is_scrubbed: scrubber.is_some(),
             relayed: Vec::new(),
         };
-        let streams =
+        let standard =
             [builder.connect(0, input)?, builder.connect(1, output)?, builder.connect(2, errors)?];
+        let mut streams = Ends { standard, others: Vec::new() };
+        if others.len() > MAX_OTHERS {
+            return Err(io::Error::other(format!(
+                "more than {MAX_OTHERS} other descriptors are passed"
+            )));
+        }
+        for (number, file, intent) in others {
+            match builder.connect_other(number, file, intent) {
+                Ok(stream) => streams.others.push((number, stream)),
+                Err(_) if intent != Intent::Asked => {}
+                Err(error) => {
+                    return Err(io::Error::other(format!("descriptor {number}: {error}")));
+                }
+            }
+        }
         let mut stdio = builder.stdio;
         if let Some(scrubber) = scrubber {
             let scrubbed = |route: Route| {
@@ -142,8 +181,42 @@ impl Builder<'_> {
             source if number == 0 => return self.pipe_input(source),
             source => return self.pipe_output(number - 1, source),
         };
+        self.hand_over(number, file, number == 0)
+    }
+
+    fn connect_other(&mut self, number: i32, file: OwnedFd, intent: Intent) -> io::Result<Stream> {
+        let problem = match number {
+            _ if !cfg!(target_os = "linux") => {
+                Some("only the standard streams can be passed on macOS")
+            }
+            ..3 => Some("it is a standard stream"),
+            PINNED_DESCRIPTOR => Some("that number is kept for a pinned script"),
+            _ if rustix::termios::isatty(&file) => Some("a terminal can only be a standard stream"),
+            _ if intent == Intent::Named && self.is_hidden(&file) => Some("it is hidden"),
+            _ => None,
+        };
+        if let Some(problem) = problem {
+            return Err(io::Error::other(problem));
+        }
+        if intent == Intent::Jobserver {
+            // Other processes take tokens from it at the same time, so it cannot be relayed. A pipe
+            // has no name by which its mode could matter.
+            let is_named = path_of(&file).is_some();
+            self.stdio.guarded.extend(is_named.then_some(identity_of(&rustix::fs::fstat(&file)?)));
+            self.stdio.has_files = true;
+            return Ok(Stream::Descriptor(file));
+        }
+        let is_input = !rustix::fs::fcntl_getfl(&file)?.contains(OFlags::WRONLY);
+        self.hand_over(number as usize, file, is_input)
+    }
+
+    fn is_hidden(&self, file: &OwnedFd) -> bool {
+        let access = path_of(file).and_then(|path| self.slot.policy.files.access(&path));
+        matches!(access, Some(Access::Deny | Access::Mask))
+    }
+
+    fn hand_over(&mut self, number: usize, file: OwnedFd, is_input: bool) -> io::Result<Stream> {
         let stat = rustix::fs::fstat(&file)?;
-        let is_input = number == 0;
         match handover::decide(&file, &stat, Slot { is_input, ..self.slot })? {
             Handover::Null => return Ok(Stream::Null),
             Handover::Terminal
@@ -185,7 +258,7 @@ impl Builder<'_> {
             self.stdio.routes.push(Route::new(ours.try_clone()?, Sink::Peer(source.try_clone()?)));
             self.relayed.push((identity_of(stat), theirs.try_clone()?));
         }
-        self.stdio.input = Some(InputRelay::new(source, kind, ours, theirs.try_clone()?)?);
+        self.stdio.inputs.push(InputRelay::new(source, kind, ours, theirs.try_clone()?)?);
         Ok(Stream::Descriptor(theirs))
     }
 
@@ -238,6 +311,10 @@ impl Builder<'_> {
         }
         Ok(Stream::Descriptor(writer.into()))
     }
+}
+
+fn path_of(file: &OwnedFd) -> Option<std::path::PathBuf> {
+    std::fs::read_link(stockade_jail::sys::path_of(file)).ok().filter(|path| path.is_absolute())
 }
 
 fn socket_pair(kind: SocketType) -> io::Result<(OwnedFd, OwnedFd)> {

@@ -1,6 +1,5 @@
 //! Moving a running command's input and output, from the supervisor's poll loop.
 
-use super::input::InputRelay;
 use super::output::{self, Relay, Route};
 use super::streams::StdioSetup;
 use crate::report::Report;
@@ -22,7 +21,7 @@ pub enum Ready {
     Finished(usize),
     Cut(usize),
     Feed,
-    Input,
+    Input(usize),
 }
 
 pub struct Transfer {
@@ -77,15 +76,16 @@ impl Transfer {
         if let Some(feed) = &self.stdio.feed {
             watches.push((Ready::Feed, feed.to.as_fd(), PollFlags::OUT));
         }
-        if let Some((fd, flags)) = self.stdio.input.as_ref().and_then(|input| input.interest()) {
-            watches.push((Ready::Input, fd, flags));
+        for (index, input) in self.stdio.inputs.iter().enumerate() {
+            watches.extend(input.interest().map(|(fd, flags)| (Ready::Input(index), fd, flags)));
         }
         watches
     }
 
-    /// When [`Ready::Input`] is to be served although no descriptor says so.
-    pub fn input_due(&self) -> Option<Instant> {
-        self.stdio.input.as_ref()?.due()
+    /// The inputs that are to be served although no descriptor says so, and when.
+    pub fn inputs_due(&self) -> Vec<(Ready, Instant)> {
+        let inputs = self.stdio.inputs.iter().enumerate();
+        inputs.filter_map(|(index, input)| Some((Ready::Input(index), input.due()?))).collect()
     }
 
     /// `ready` is in the order of [`Self::watches`].
@@ -122,8 +122,8 @@ impl Transfer {
                         }
                     }
                 }
-                Ready::Input => {
-                    let result = self.stdio.input.as_mut().map(InputRelay::step);
+                Ready::Input(index) => {
+                    let result = self.stdio.inputs[index].step();
                     self.note_input(result);
                 }
             }
@@ -142,8 +142,8 @@ impl Transfer {
         }
     }
 
-    fn note_input(&mut self, result: Option<io::Result<()>>) {
-        if let Some(Err(error)) = result {
+    fn note_input(&mut self, result: io::Result<()>) {
+        if let Err(error) = result {
             self.losses.push(format!("input was lost: {error}"));
         }
     }
@@ -173,8 +173,9 @@ impl Transfer {
             relay.stop = None;
         }
         // Only now, or a socket's relay would take this for the command's own shutdown(2).
-        let result = self.stdio.input.take().map(InputRelay::finish);
-        self.note_input(result);
+        for input in std::mem::take(&mut self.stdio.inputs) {
+            self.note_input(input.finish());
+        }
         for capture in self.stdio.captures.iter_mut().flatten() {
             capture.drain(&self.stdio.budget);
         }

@@ -1,13 +1,17 @@
 //! Saying how a run ended. A limit is judged by what the kernel counted, and not by whether the
 //! supervisor happened to be awake when it was exceeded.
 
+use super::instance::Instance;
 use super::run::{Exit, Run};
 use super::shutdown;
+use crate::leftovers;
 use crate::report::{Report, Status, Usage};
 use crate::sample::Activity;
+use std::time::{Duration, Instant};
 use stockade_jail::sys::Rusage;
 use stockade_policy::Flag;
 use stockade_policy::profile::Limit;
+use stockade_policy::text::quoted;
 
 impl Run {
     fn exit_or_killed(&self) -> Exit {
@@ -34,6 +38,34 @@ impl Run {
             max_rss_kb: exit.usage.max_rss_kb,
             peak_memory_kb: totals.peak_memory.map(|bytes| bytes.div_ceil(1024)),
         };
+    }
+
+    /// Must come before the sandbox is closed, which takes its scratch away.
+    pub(super) fn keep_leftovers(&mut self, is_empty: bool) {
+        let Instance { policy, handle, granted_files, journal, .. } = &self.instance;
+        let orphans = granted_files.orphans();
+        if let Some((path, _)) = orphans.first() {
+            let kept = if self.leftovers.is_some() { "is in the leftovers" } else { "is lost" };
+            journal.fail(format!(
+                "the host replaced {} during the run, and what the run then wrote to it {kept}; grant its directory instead",
+                quoted(path)
+            ));
+        }
+        let Some(wanted) = &self.leftovers else { return };
+        // A process that is still dying could put a link in the place of a file.
+        let deadline = Instant::now() + shutdown::TO_DIE;
+        while !is_empty && handle.has_processes() {
+            if Instant::now() > deadline {
+                return self
+                    .report
+                    .notes
+                    .push("what the run left in scratch could not be kept".into());
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let outcome = leftovers::set_aside(policy, wanted, &handle.scratch_places(policy), orphans);
+        self.report.leftovers = outcome.dir.map(|dir| dir.to_string_lossy().into_owned());
+        self.report.notes.extend(outcome.notes);
     }
 
     /// Makes harmless what the command has left. If the sandbox is its own, that is empty by now.
@@ -93,7 +125,19 @@ impl Run {
                 "the rest of the checkout was read-only; make it writable with {flag}"
             ));
         }
-        Report { denials, connections: instance.gateway.take_totals(), ..report }
+        report.notes.extend(instance.policy.shadowed.iter().cloned());
+        let connections = instance.gateway.take_totals();
+        if report.exit_code != Some(0)
+            && !connections.is_empty()
+            && let Some(file) = instance.policy.settings_without_credentials()
+        {
+            report.notes.push(format!(
+                "{} was shown without its credentials; if an index needs them, give them with {}",
+                quoted(&file),
+                Flag::Read.with(&file)
+            ));
+        }
+        Report { denials, connections, ..report }
     }
 
     /// The limit that the command's own failure points to.

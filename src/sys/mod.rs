@@ -30,6 +30,12 @@ pub fn duplicate_given(number: i32) -> Result<std::os::fd::OwnedFd> {
     }
 }
 
+#[cfg(target_os = "linux")]
+pub fn is_inside_stockade() -> bool {
+    // SAFETY: the kernel has no such option, and it is given no pointer.
+    unsafe { libc::prctl(stockade_policy::plan::linux::IS_INSIDE, 0, 0, 0, 0) == 0 }
+}
+
 /// The usual soft limit of 1024 descriptors would hold only a few hundred connections or runs.
 pub fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -119,7 +119,10 @@ fn agree(host: Host, layout: &str, then: &str, seed: u64) {
             [&outside, &inside].map(|it| it.set_up(&format!("{}; {OUTCOME}", git_path())));
         assert_eq!(ours, theirs, "{context}");
     }
-    assert_eq!(inside.set_up("find .. -type l -o -name '*.lock' -path '*.git*'"), "");
+    assert_eq!(
+        inside.set_up("find .. -name .cache -prune -o -type l -o -name '*.lock' -path '*.git*'"),
+        ""
+    );
 }
 
 fn seeds() -> std::ops::Range<u64> {

@@ -76,7 +76,10 @@ fn nothing_outside_the_grants_can_be_written() {
                 _ => assert_eq!(world.probe(&["--write", text(&world.outside)], words), "ok"),
             }
         }
-        world.denies(&[], &["write", "../in-home"], read_only(&world));
+        // With namespaces this lands in the run's own home.
+        let has_own_home = world.probe(&[], &["write", "../in-home"]) == "ok";
+        assert_eq!(has_own_home, world.by_tier(true, false));
+        assert!(!world.home.join("in-home").exists());
     }
 }
 

@@ -17,7 +17,7 @@ fn scratch_is_private_and_leaves_nothing() {
 fn the_directory_that_stands_in_for_scratch_cannot_be_swapped() {
     let world = World::on(Host::Docker);
     world.file(".git/config", "");
-    for swap in ["rmdir /dev/shm", r#"mv "$TMPDIR" moved"#] {
+    for swap in ["rmdir /dev/shm", r#"mv "${TMPDIR%/tmp}" moved"#] {
         world.sh(&[], swap).failed_with("Permission denied");
     }
     assert_eq!(

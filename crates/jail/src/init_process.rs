@@ -4,7 +4,7 @@ use crate::error::{During, Failure, Phase};
 use crate::fork_config::{CLONED_NAMESPACES, ForkConfig};
 use crate::sys::clone::{self, Process};
 use crate::sys::{own_pidfd, socket_pair};
-use crate::{init, reaper};
+use crate::{channel, init, reaper};
 use rustix::process::{self, Signal};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
@@ -51,7 +51,7 @@ impl InitProcess {
 
     pub fn kill(&self) {
         if let Some(reaper) = &self.reaper {
-            let _ = reaper.shutdown(Shutdown::Both);
+            let _ = channel::send(reaper, &(), &[], &[]);
         } else {
             // When the init of a PID namespace dies, the kernel kills all the rest.
             let _ = process::pidfd_send_signal(&self.process.pidfd, Signal::KILL);
@@ -60,7 +60,10 @@ impl InitProcess {
 
     pub fn close(&self) {
         self.reaped.call_once(|| {
-            self.kill();
+            match &self.reaper {
+                Some(reaper) => drop(reaper.shutdown(Shutdown::Both)),
+                None => self.kill(),
+            }
             let _ = self.process.wait();
         });
     }

@@ -66,6 +66,8 @@ pub struct Command<'a> {
     pub env: &'a BTreeMap<OsString, OsString>,
     pub cwd: &'a Path,
     pub streams: &'a [Stream; 3],
+    /// Each must have been sent to `events`, as its number and its descriptor.
+    pub others: &'a [(i32, Stream)],
     /// A socket, on which the command's [`Event`](crate::Event)s are sent.
     pub events: BorrowedFd<'a>,
     /// The command starts as the terminal's foreground job.
@@ -158,6 +160,10 @@ impl Jail {
             keeps_descriptor: matches!(command.exec_by, ExecBy::LinkToDescriptor(_)),
             on_terminal: command.streams.each_ref().map(|it| matches!(it, Stream::Terminal)),
             has_terminal: command.has_terminal,
+            others: (
+                command.others.len() as u8,
+                command.others.iter().map(|it| it.0 + 1).max().unwrap_or(0),
+            ),
         };
         let [input, output, errors] = command.streams.each_ref().map(Stream::descriptor);
         self.send(Request::Exec(request), &[Some(command.events), input, output, errors], &body)

@@ -14,6 +14,8 @@ pub mod sys;
 
 pub use event::{Event, Others, Reach, Stream};
 
+/// A pinned script's descriptor. It is high, so that no redirection of the script's has it.
+pub const PINNED_DESCRIPTOR: i32 = 187;
 /// Where a private network has its name server.
 pub const GATEWAY: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 77, 0, 1);
 

@@ -130,6 +130,8 @@ pub struct ExecRequest {
     /// Of the streams that come with no descriptor, which are the terminal rather than null.
     pub on_terminal: [bool; 3],
     pub has_terminal: bool,
+    /// How many more descriptors wait on the events socket, and a number that is above all theirs.
+    pub others: (u8, i32),
 }
 
 /// One file, in one state. No user can set a ctime back.

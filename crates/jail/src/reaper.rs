@@ -152,7 +152,11 @@ fn watch(init: &clone::Process, [supervisor, requests]: [BorrowedFd; 2]) -> Resu
             rustix::io::read(&changed, &mut [0; size_of::<libc::signalfd_siginfo>()])?;
             process::pidfd_send_signal(&init.pidfd, Signal::CONT)?;
         }
-        if has_message && let ((), [Some(stat), Some(children), ..]) = channel::receive(requests)? {
+        if has_message {
+            // One with no descriptors ends the sandbox, and leaves its scratch for now.
+            let ((), [Some(stat), Some(children), ..]) = channel::receive(requests)? else {
+                return Ok(());
+            };
             following = Some((stat, pause::Tree::new(init.pid, children)?));
         }
         if let Some((stat, tree)) = &mut following

@@ -5,6 +5,7 @@ use crate::sys::{Call, Listener, read_memory};
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use std::cell::RefCell;
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
@@ -16,6 +17,8 @@ const O_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 pub(crate) struct Caller<'a> {
     pub call: Call,
     pub listener: &'a Listener,
+    /// The last string that was read, and its address. Several handlers may want one path.
+    pub last_string: RefCell<Option<(u64, OsString)>>,
 }
 
 pub(crate) fn read_link(link: &str) -> Result<PathBuf> {
@@ -36,13 +39,17 @@ impl Caller<'_> {
     }
 
     pub(crate) fn string(&self, address: u64) -> Result<OsString> {
+        let mut last = self.last_string.borrow_mut();
+        if let Some((_, known)) = last.as_ref().filter(|(from, _)| *from == address) {
+            return Ok(known.clone());
+        }
         // Nearly every path fits the first try.
         for size in [256, libc::PATH_MAX as usize] {
             let mut bytes = vec![0; size];
             let length = read_memory(self.call.thread, address, &mut bytes)?;
             if let Some(end) = bytes[..length].iter().position(|&byte| byte == 0) {
                 bytes.truncate(end);
-                return Ok(OsString::from_vec(bytes));
+                return Ok(last.insert((address, OsString::from_vec(bytes))).1.clone());
             }
         }
         Err(Errno::NAMETOOLONG)

@@ -147,6 +147,22 @@ impl FileCall {
         Self::openat([AT_FDCWD as u64, path, flags, mode, 0, 0])
     }
 
+    pub(crate) fn chown([path, user, group, ..]: [u64; 6]) -> Self {
+        Change::owner(user, group).of(Place::file(path))
+    }
+
+    pub(crate) fn lchown([path, user, group, ..]: [u64; 6]) -> Self {
+        Change::owner(user, group).of(Place::entry(path))
+    }
+
+    pub(crate) fn fchown([fd, user, group, ..]: [u64; 6]) -> Self {
+        Change::owner(user, group).of(Place::descriptor(fd))
+    }
+
+    pub(crate) fn fchownat([dir, path, user, group, flags, _]: [u64; 6]) -> Self {
+        Change::owner(user, group).of(Place::at(dir, path, flags))
+    }
+
     pub(crate) fn statx([dir, path, flags, mask, to, _]: [u64; 6]) -> Self {
         Self::Stat { at: Place::at(dir, path, flags), to, mask: Some(mask as u32) }
     }

@@ -5,6 +5,7 @@ use super::caller::Caller;
 use super::decode::{FileCall, Place, is_writing};
 use rustix::fs::OFlags;
 use std::path::Path;
+use stockade_jail::procfs;
 use stockade_jail::seccomp::{Arch, Filter};
 use stockade_policy::paths::{Kind, Resolved, Resolver};
 use stockade_policy::{Access, Denial, Flag, Operation, Verdict, is_often_probed};
@@ -35,7 +36,8 @@ impl Notifier {
         let name = Arch::NATIVE.name(number).unwrap_or_default();
         let target = if name.is_empty() { number.to_string() } else { name.to_owned() };
         let denied_by = self.policy.syscalls.deny.iter().find(|(denied, _)| denied == name);
-        let is_unlisted = filter.is_unlisted(number);
+        // A little of it is allowed, for leak checks.
+        let is_unlisted = filter.is_unlisted(number) || name == "ptrace";
         let verdict = match denied_by {
             Some((_, origin)) => Verdict::denied(target, origin, None),
             None => Verdict::denied(
@@ -79,7 +81,15 @@ impl Notifier {
 
     fn note_if_refused(&self, caller: &Caller, place: Place, need: Need) {
         let policy = &self.policy;
-        let Ok(path) = caller.absolute(place) else { return };
+        let Ok(mut path) = caller.absolute(place) else { return };
+        // What a home at another path lacks, the command was looking for in the real one.
+        let needed =
+            if matches!(need, Need::Any | Need::New) { path.parent() } else { Some(&*path) };
+        if let Some(inside) = self.plan.moved_home().and_then(|home| path.strip_prefix(home).ok())
+            && needed.is_some_and(|it| it.symlink_metadata().is_err())
+        {
+            path = policy.caller.home.join(inside);
+        }
         let operation = match need {
             Need::Sight => Operation::Read,
             Need::Existing(operation) => operation,
@@ -112,6 +122,7 @@ impl Notifier {
             && at.node.is_some_and(|node| node.kind == Kind::Directory);
         let only_looks =
             need == Need::Sight || is_listing && policy.files.below(&at.path).next().is_some();
+        let only_looks = only_looks || path.ends_with("index.lock") && only_refreshes_index(caller);
         self.note_denial(operation, verdict, &path, only_looks);
     }
 
@@ -119,8 +130,7 @@ impl Notifier {
     fn has_its_own(&self, caller: &Caller, path: &Path, at: &Resolved, need: Need) -> bool {
         let in_scratch = self.policy.files.access(&at.path) == Some(Access::Scratch);
         if !self.jail.has_namespaces() {
-            let is_private =
-                self.plan.scratch_directory().is_some_and(|dir| at.path.starts_with(dir));
+            let is_private = self.plan.is_own(&at.path);
             return need == Need::Sight
                 || is_private
                 || in_scratch && at.path.starts_with("/dev/shm");
@@ -140,10 +150,14 @@ impl Notifier {
     }
 
     fn note_denial(&self, operation: Operation, verdict: Verdict, path: &Path, only_looks: bool) {
-        // `git status` tries this and does without; `git commit` cannot.
-        let only_looks = only_looks || path.ends_with(".git/index.lock");
         let is_argument = self.setup.arguments.iter().any(|it| self.policy.cwd.join(it) == path);
         let probe = !is_argument && (only_looks || is_often_probed(operation, &verdict.target));
         self.journal.deny(Denial::new(operation, verdict).as_probe(probe));
     }
+}
+
+/// `git status` tries to lock the index and does without; `git commit` cannot.
+fn only_refreshes_index(caller: &Caller) -> bool {
+    let words = procfs::read(caller.call.thread, "cmdline").ok().flatten().unwrap_or_default();
+    words.split('\0').any(|word| ["status", "diff", "describe"].contains(&word))
 }

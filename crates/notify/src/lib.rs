@@ -15,6 +15,7 @@ mod explain;
 mod fifos;
 mod git;
 mod metadata;
+mod own_proc;
 mod own_sockets;
 mod processes;
 mod reads;
@@ -27,9 +28,11 @@ mod writes;
 pub use table::rules;
 
 use caller::Caller;
-use decode::{FileCall, is_reading, is_writing};
+use decode::{Change, FileCall, is_reading, is_writing};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
+use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -39,7 +42,7 @@ use stockade_jail::seccomp::{Action, Arch, Filter};
 use stockade_policy::Policy;
 use stockade_policy::journal::Journal;
 use stockade_policy::plan::Setup;
-use stockade_policy::plan::linux::{Intercept, Plan};
+use stockade_policy::plan::linux::{Intercept, OVERFLOW_GID, Plan};
 use sys::{Listener, Response};
 use table::Handler;
 
@@ -67,6 +70,8 @@ struct Notifier {
     git: git::GitFiles,
     began: SystemTime,
     stand_ins: stand_ins::StandIns,
+    /// The run has a directory in `/proc` open, so a relative path can lead there.
+    has_listed_proc: Cell<bool>,
 }
 
 /// Answers the calls that arrive on `listener`, on this thread, until the sandbox is empty. Should
@@ -80,7 +85,7 @@ pub fn serve(context: Context, listener: OwnedFd) {
     let mut notifier = Notifier::new(context, listener.clone());
     while has_call(&listener) {
         let Ok(call) = listener.receive() else { continue };
-        let caller = Caller { call, listener: &listener };
+        let caller = Caller { call, listener: &listener, last_string: None.into() };
         match notifier.handle(&caller, handlers.get(&call.number).copied()) {
             Ok(Some(response)) => listener.respond(&call, response),
             Ok(None) => {}
@@ -103,7 +108,7 @@ impl Notifier {
         {
             policy = policy.without_mounts().into();
         }
-        let stand_ins = stand_ins::StandIns::new(&policy, &setup);
+        let stand_ins = stand_ins::StandIns::new(&policy, &plan);
         let seccomp = &plan.spec.seccomp;
         let filter = seccomp.notifies_refusals.then(|| Filter::for_sandbox(Arch::NATIVE, seccomp));
         Self {
@@ -119,6 +124,7 @@ impl Notifier {
             git: git::GitFiles::default(),
             began: SystemTime::now(),
             stand_ins,
+            has_listed_proc: Cell::new(false),
         }
     }
 
@@ -130,6 +136,10 @@ impl Notifier {
     /// Gives nothing if the response will be sent later.
     fn handle(&mut self, caller: &Caller, handler: Option<Handler>) -> Result<Option<Response>> {
         let arguments = caller.call.arguments;
+        if caller.call.is_foreign {
+            self.journal.warn("a 32-bit program was started, and its system calls cannot be allowed; only 64-bit programs run".into());
+            return Err(Errno::NOSYS);
+        }
         if let Some(filter) = &self.filter
             && let Action::Fail(errno) = filter.decide(caller.call.number, &arguments)
         {
@@ -140,6 +150,7 @@ impl Notifier {
             Handler::Connect => return self.connect(caller),
             Handler::MakeSocket => self.make_socket(caller)?,
             Handler::RememberSocket => self.remember_socket(caller),
+            Handler::Attach => self.judge_attach(caller)?,
             Handler::MapFile => self.keep_loader_from_running(caller)?,
             Handler::Process(target) => {
                 self.judge_process(target(arguments.map(|it| it as i32)))?
@@ -153,6 +164,13 @@ impl Notifier {
         if self.intercepts(Intercept::EXPLAIN) {
             self.note_refused_paths(caller, &call);
         }
+        if let FileCall::Open { at, flags, .. } = call
+            && self.intercepts(Intercept::OWN_FILES)
+            && !flags.contains(OFlags::PATH)
+            && let Some(response) = self.open_in_proc(caller, at, flags)
+        {
+            return response.map(Some);
+        }
         if let Some(response) = self.handle_for_git(caller, call)? {
             return Ok(Some(response));
         }
@@ -163,6 +181,11 @@ impl Notifier {
             return Ok(Some(Response::Return(renamed)));
         }
         let response = match call {
+            FileCall::Change { at, change: Change::Owner(user, OVERFLOW_GID) }
+                if self.intercepts(Intercept::GROUPS) =>
+            {
+                Response::Return(self.give_unnamed_group(caller, at, user))
+            }
             FileCall::Change { at, change } if self.intercepts(Intercept::METADATA) => {
                 Response::Return(self.change(caller, at, change))
             }

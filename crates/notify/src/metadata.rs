@@ -43,6 +43,18 @@ impl Notifier {
         }
     }
 
+    /// `rsync -a` and `cp -a` ask for the group that they saw, and every other group looks the same
+    /// inside. The workspace's is the likeliest, and then the only one that the user has.
+    pub(super) fn give_unnamed_group(&self, caller: &Caller, at: Place, user: u32) -> Result<()> {
+        let mut others = rustix::process::getgroups()?;
+        others.retain(|group| *group != rustix::process::getegid());
+        let standing = [fs::fstat(caller.open(at)?)?.st_gid, fs::stat(&self.policy.cwd)?.st_gid];
+        let known =
+            standing.into_iter().find(|group| others.iter().any(|it| it.as_raw() == *group));
+        let only = others.first().filter(|_| others.len() == 1).map(|it| it.as_raw());
+        self.change(caller, at, Change::Owner(user, known.or(only).ok_or(Errno::PERM)?))
+    }
+
     fn may_change(&self, file: &OwnedFd) -> Result<bool> {
         let stat = fs::fstat(file)?;
         if self.jail.has_namespaces() {

@@ -5,7 +5,7 @@ use super::Notifier;
 use super::caller::Caller;
 use crate::sys::Response;
 use rustix::io::{Errno, Result};
-use stockade_jail::procfs::{InitFiles, Process};
+use stockade_jail::procfs::{self, InitFiles, Process};
 
 impl Notifier {
     /// `target` is a process, zero for the caller's own, a negated group, or -1 for every process.
@@ -29,6 +29,30 @@ impl Notifier {
             }
         }
         Ok(Response::Continue)
+    }
+
+    /// Whether `pid` is one of the run's processes. Init is not.
+    pub(super) fn is_member(&self, pid: i32) -> bool {
+        let Some(files) = &self.jail.init_files else { return false };
+        let is_init = || files.init().ok().flatten().is_none_or(|init| init.pid == pid);
+        Process::read(pid).ok().flatten().is_some_and(|it| is_inside(it, files)) && !is_init()
+    }
+
+    /// For `PTRACE_ATTACH`. LeakSanitizer starts a child to stop the threads of its own program.
+    pub(super) fn judge_attach(&self, caller: &Caller) -> Result<Response> {
+        let parent = caller.field("status", "PPid:", 10)? as i32;
+        let target = (caller.call.arguments[1] as i32).to_string();
+        let is_target = |thread: &i32| {
+            let status = procfs::read(*thread, "status").ok().flatten().unwrap_or_default();
+            let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+            ids.and_then(|it| it.split_whitespace().last()) == Some(&target)
+        };
+        let threads = procfs::numbers_in(&format!("/proc/{parent}/task")).unwrap_or_default();
+        if self.is_member(parent) && threads.iter().any(is_target) {
+            Ok(Response::Continue)
+        } else {
+            Err(Errno::NOSYS)
+        }
     }
 
     /// Run as a program, the loader would map and start any file that it can read.

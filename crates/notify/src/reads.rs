@@ -63,7 +63,8 @@ impl Notifier {
     fn may_read(&self, path: &Path) -> bool {
         let at = || Resolved { path: path.into(), ..Resolved::default() };
         self.policy.files.is_readable(path)
-            || self.plan.scratch_directory().is_some_and(|dir| path.starts_with(dir))
+            || self.plan.is_own(path)
+            || self.policy.borrowed_home().is_some_and(|kept| path.starts_with(kept.files()))
             || self.policy.judge(Operation::Read, path, &at()).allowed
                 && !path.starts_with("/proc/self")
     }

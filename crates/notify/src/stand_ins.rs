@@ -15,8 +15,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use stockade_jail::sys::{errno, path_of};
-use stockade_policy::plan::Setup;
-use stockade_policy::plan::linux::Intercept;
+use stockade_policy::plan::linux::{Intercept, Plan};
 use stockade_policy::{Access, Policy};
 
 type StandIn = (Vec<u8>, Rc<File>);
@@ -31,10 +30,10 @@ pub(super) struct StandIns {
 }
 
 impl StandIns {
-    pub(super) fn new(policy: &Policy, setup: &Setup) -> Self {
+    pub(super) fn new(policy: &Policy, plan: &Plan) -> Self {
         let files = &policy.files;
         let named = files.with(Access::Mask).chain(&files.fixed_links).chain(files.links.keys());
-        let named = named.chain(setup.replaced_files.iter().map(|(path, _)| path));
+        let named = named.chain(plan.replaced_files.iter().map(|(path, _)| path));
         let hidden = files
             .rules
             .iter()
@@ -67,7 +66,7 @@ impl Notifier {
     }
 
     fn masked_path(&self, caller: &Caller, at: Place) -> Option<PathBuf> {
-        if !self.intercepts(Intercept::MASKS) {
+        if !self.intercepts(Intercept::MASKS | Intercept::OWN_FILES) {
             return None;
         }
         let given = caller.string(at.path?).ok()?;
@@ -80,7 +79,7 @@ impl Notifier {
     }
 
     fn replacement(&self, path: &Path) -> Option<&Vec<u8>> {
-        self.setup.replaced_files.iter().find(|(it, _)| it == path).map(|(_, contents)| contents)
+        self.plan.replaced_files.iter().find(|(it, _)| it == path).map(|(_, contents)| contents)
     }
 
     pub(super) fn has_stand_in(&self, path: &Path) -> bool {

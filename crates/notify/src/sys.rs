@@ -3,6 +3,7 @@
 
 use rustix::io::{Errno, Result};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use stockade_jail::seccomp::{Arch, audit_arch};
 use stockade_jail::sys::check;
 
 const SET_FLAGS: libc::Ioctl = 0x4008_2104;
@@ -14,6 +15,8 @@ pub(crate) struct Call {
     id: u64,
     /// The calling thread, in the supervisor's PID namespace.
     pub thread: i32,
+    /// The call is of another architecture, whose numbers mean other things.
+    pub is_foreign: bool,
     pub number: u32,
     pub arguments: [u64; 6],
 }
@@ -74,6 +77,7 @@ impl Listener {
             Ok(Call {
                 id: call.id,
                 thread: call.pid as i32,
+                is_foreign: call.data.arch != audit_arch(Arch::NATIVE),
                 number: call.data.nr as u32,
                 arguments: call.data.args,
             })

@@ -10,7 +10,7 @@ use libc::*;
 use std::collections::HashMap;
 use stockade_jail::seccomp::allow_list::IPC;
 use stockade_jail::seccomp::{Action, Arch, Rule, Test};
-use stockade_policy::plan::linux::Intercept;
+use stockade_policy::plan::linux::{Intercept, OVERFLOW_GID};
 
 #[derive(Clone, Copy)]
 pub enum Handler {
@@ -19,6 +19,8 @@ pub enum Handler {
     /// Note that the socket is the sandbox's own.
     RememberSocket,
     MapFile,
+    /// `PTRACE_ATTACH`.
+    Attach,
     /// From the call's arguments, its target as kill(2) spells one.
     Process(fn([i32; 6]) -> i32),
     File(fn([u64; 6]) -> FileCall),
@@ -58,6 +60,9 @@ const METADATA: Intercept = Intercept::METADATA;
 /// To explain, the supervisor watches every use of a path.
 const READING: Intercept = Intercept::EXPLAIN;
 const PRIVATE: Intercept = Intercept::PRIVATE;
+const OWN_FILES: Intercept = Intercept::OWN_FILES;
+const LEAK_CHECKS: Intercept = Intercept::LEAK_CHECKS;
+const GROUPS: Intercept = Intercept::GROUPS;
 const LOOKING: Intercept = PRIVATE.union(READING);
 const HIDING: Intercept = Intercept::MASKS.union(Intercept::READS).union(PRIVATE);
 const DESCRIBING: Intercept = Intercept::MASKS.union(READING);
@@ -86,6 +91,16 @@ const SIOCSPGRP: c_int = 0x8902;
 /// The direction and type of the ioctls that set inode flags, generation, encryption and verity.
 const SETS_FILE_ATTRIBUTE: [Test; 2] =
     [Test::masked(1, 0x4000_0000, 0x4000_0000), Test::masked(1, 0xff00, 0x6600)];
+
+const NO_NAME: c_int = OVERFLOW_GID as c_int;
+/// Only x86 has it.
+const GETREGS: c_int = 12;
+const DOES_MORE_THAN_LOOK: [Test; 4] = [
+    Test::is(0, PTRACE_ATTACH as c_int).not(),
+    Test::is(0, PTRACE_DETACH as c_int).not(),
+    Test::is(0, PTRACE_GETREGSET as c_int).not(),
+    Test::is(0, GETREGS).not(),
+];
 
 #[rustfmt::skip]
 const TABLE: &[Row] = &[
@@ -121,6 +136,8 @@ const TABLE: &[Row] = &[
     file(READING, "openat", FileCall::openat),
     notify(HIDING, "open", &[Test::masked(1, O_NOT_READING, 0)], Handler::File(FileCall::open)),
     notify(HIDING, "openat", &[Test::masked(2, O_NOT_READING, 0)], Handler::File(FileCall::openat)),
+    notify(OWN_FILES, "open", &[Test::masked(1, O_ACCMODE | O_PATH, 0)], Handler::File(FileCall::open)),
+    notify(OWN_FILES, "openat", &[Test::masked(2, O_ACCMODE | O_PATH, 0)], Handler::File(FileCall::openat)),
 
     // Writing.
     notify(WRITING, "open", &[Test::has_any(1, O_WRITING)], Handler::File(FileCall::open)),
@@ -155,10 +172,10 @@ const TABLE: &[Row] = &[
     file(CHANGING, "fchmod", |a| Change::mode(a[1]).of(Place::descriptor(a[0]))),
     file(TOUCHING, "fchmodat", |a| Change::mode(a[2]).of(Place::at(a[0], a[1], 0))),
     file(CHANGING, "fchmodat2", |a| Change::mode(a[2]).of(Place::at(a[0], a[1], a[3]))),
-    file(CHANGING, "chown", |a| Change::owner(a[1], a[2]).of(Place::file(a[0]))),
-    file(CHANGING, "lchown", |a| Change::owner(a[1], a[2]).of(Place::entry(a[0]))),
-    file(CHANGING, "fchown", |a| Change::owner(a[1], a[2]).of(Place::descriptor(a[0]))),
-    file(CHANGING, "fchownat", |a| Change::owner(a[2], a[3]).of(Place::at(a[0], a[1], a[4]))),
+    file(CHANGING, "chown", FileCall::chown),
+    file(CHANGING, "lchown", FileCall::lchown),
+    file(CHANGING, "fchown", FileCall::fchown),
+    file(CHANGING, "fchownat", FileCall::fchownat),
     file(TOUCHING, "utime", |a| Change::times(a[1], None).of(Place::file(a[0]))),
     file(CHANGING, "utimes", |a| Change::times(a[1], Some(1000)).of(Place::file(a[0]))),
     file(CHANGING, "futimesat", |a| Change::times(a[2], Some(1000)).of(Place::at_or_descriptor(a[0], a[1], 0))),
@@ -169,6 +186,10 @@ const TABLE: &[Row] = &[
     file(CHANGING, "removexattr", |a| Change::RemoveAttribute { name: a[1] }.of(Place::file(a[0]))),
     file(CHANGING, "lremovexattr", |a| Change::RemoveAttribute { name: a[1] }.of(Place::entry(a[0]))),
     file(CHANGING, "fremovexattr", |a| Change::RemoveAttribute { name: a[1] }.of(Place::descriptor(a[0]))),
+    notify(GROUPS, "chown", &[Test::is(2, NO_NAME)], Handler::File(FileCall::chown)),
+    notify(GROUPS, "lchown", &[Test::is(2, NO_NAME)], Handler::File(FileCall::lchown)),
+    notify(GROUPS, "fchown", &[Test::is(2, NO_NAME)], Handler::File(FileCall::fchown)),
+    notify(GROUPS, "fchownat", &[Test::is(3, NO_NAME)], Handler::File(FileCall::fchownat)),
     deny(METADATA, "setxattrat removexattrat file_setattr", &[], ENOSYS),
     deny(METADATA, "ioctl", &SETS_FILE_ATTRIBUTE, EPERM),
     // FS_IOC_FSSETXATTR, FS_IOC_SETVERSION and FS_IOC_SET_ENCRYPTION_POLICY.
@@ -190,6 +211,8 @@ const TABLE: &[Row] = &[
     deny(SIGNALS, "fcntl", &[Test::is(1, F_SETOWN_EX)], EPERM),
     deny(SIGNALS, "ioctl", &[Test::is(1, FIOSETOWN)], EPERM),
     deny(SIGNALS, "ioctl", &[Test::is(1, SIOCSPGRP)], EPERM),
+    notify(LEAK_CHECKS, "ptrace", &[Test::is(0, PTRACE_ATTACH as c_int)], Handler::Attach),
+    deny(LEAK_CHECKS, "ptrace", &DOES_MORE_THAN_LOOK, ENOSYS),
 
     // The dynamic loader.
     notify(LOADER, "mmap", &[Test::has_any(3, MAP_ANONYMOUS).not()], Handler::MapFile),

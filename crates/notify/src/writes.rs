@@ -14,6 +14,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use stockade_policy::git::GitWrite;
 use stockade_policy::paths::{Kind, Node, Resolver};
+use stockade_policy::plan::home::OWN_TMP;
 use stockade_policy::plan::linux::ABI_TRUNCATE;
 use stockade_policy::profile::{Guarantee, Limit};
 use stockade_policy::{Access, Rule, WriteAccess};
@@ -93,7 +94,7 @@ impl Notifier {
 
     fn writer_of(&self, path: &Path, resolver: &Resolver) -> Option<Writer> {
         let files = &self.policy.files;
-        if self.plan.scratch_directory().is_some_and(|scratch| path.starts_with(scratch)) {
+        if self.plan.is_own(path) {
             return Some(Writer::Command);
         }
         if let Some(write) =
@@ -158,14 +159,15 @@ impl Notifier {
             .filter(|it| it.0 == Path::new("/dev/shm") && it.1.access == Access::Scratch);
         let writer = match shared_memory.and(self.plan.scratch_directory()) {
             Some(scratch) => {
-                path = scratch.join(path.strip_prefix("/dev/shm").ok()?);
+                path = scratch.join(OWN_TMP).join(path.strip_prefix("/dev/shm").ok()?);
                 kind = None;
                 Writer::Supervisor
             }
             None => self.writer_of(&path, &resolver)?,
         };
         // The reaper removes the directory that stands in for scratch, so its name stays put.
-        (Some(&*path) != self.plan.scratch_directory()).then_some(Name { path, kind, writer })
+        let is_top = [self.plan.scratch_directory(), self.plan.moved_home()].contains(&Some(&path));
+        (!is_top).then_some(Name { path, kind, writer })
     }
 
     /// Gives nothing if the response will be sent later.

@@ -35,6 +35,7 @@ impl Operation {
 #[doc(hidden)]
 pub enum Flag {
     Profile,
+    Home,
     Read,
     Write,
     Device,
@@ -51,6 +52,7 @@ impl Flag {
     pub fn name_and_key(self) -> (&'static str, &'static str) {
         match self {
             Self::Profile => ("-p", "extends"),
+            Self::Home => ("--home", "filesystem.home"),
             Self::Read => ("--read", "filesystem.read"),
             Self::Write => ("--write", "filesystem.write"),
             Self::Device => ("--device", "filesystem.devices"),

@@ -1,16 +1,16 @@
 //! Becoming the command, in a child of init's that shares its memory until `exec`.
 
-use crate::channel::Descriptors;
+use crate::PINNED_DESCRIPTOR;
+use crate::channel::{self, Descriptors};
 use crate::event::Event;
 use crate::protocol::{ExecRequest, FileIdentity, InitConfig, decode_list};
-use crate::spec::PINNED_DESCRIPTOR;
 use crate::sys::clone::{self, Executable};
 use crate::sys::confine;
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, Result};
 use rustix::process;
 use std::ffi::CStr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 /// Returns only if the command could not be started. `buffer` begins with the request's body.
 ///
@@ -67,7 +67,7 @@ fn split_string(bytes: &[u8]) -> (&CStr, &[u8]) {
 unsafe fn attach(
     request: &ExecRequest,
     cwd: &CStr,
-    [_events, input, output, errors, ..]: &Descriptors,
+    [events, input, output, errors, ..]: &Descriptors,
     terminal: Option<&OwnedFd>,
 ) -> Result<()> {
     // SAFETY: a new process has one thread.
@@ -84,6 +84,19 @@ unsafe fn attach(
         };
         // SAFETY: the caller's promise.
         unsafe { clone::install(stream.as_fd(), number as i32)? };
+    }
+    if let ((count @ 1.., above), Some(events)) = (request.others, events) {
+        let events = rustix::io::fcntl_dupfd_cloexec(events, above)?;
+        for _ in 0..count {
+            let (number, [given, ..]) = channel::receive(&events)?;
+            let null = || open(c"/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+            let stream = given.map_or_else(null, Ok)?;
+            // SAFETY: the caller's promise.
+            unsafe { clone::install(stream.as_fd(), number)? };
+            if stream.as_raw_fd() == number {
+                std::mem::forget(stream);
+            }
+        }
     }
     process::chdir(cwd)
 }

@@ -69,7 +69,10 @@ pub fn compile(filter: &Filter, notifies_refusals: bool) -> Vec<sock_filter> {
     // There are at least two spans, so the search begins with what was written last.
     compiler.search(&spans);
     let native = compiler.write(op(LOAD, NUMBER));
-    let foreign = Target::Return(return_value(UNLISTED));
+    // The supervisor refuses another architecture's calls too, and says why the program has died.
+    let has_listener = filter.exceptions.values().flatten().any(|it| it.then == Action::Notify);
+    let foreign =
+        Target::Return(return_value(if has_listener { Action::Notify } else { UNLISTED }));
     compiler.branch(BPF_JEQ, audit_arch(filter.arch), [native, foreign]);
     compiler.write(op(LOAD, ARCH));
     compiler.reversed.into_iter().rev().collect()

@@ -4,6 +4,7 @@ pub mod allow_list;
 pub(crate) mod bpf;
 
 pub use crate::spec::{Action, Rule, Test};
+pub use bpf::audit_arch;
 
 use crate::spec::Seccomp;
 use ::syscalls::{aarch64, x86_64};

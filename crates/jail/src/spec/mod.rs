@@ -13,8 +13,6 @@ use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
 pub const HOSTNAME: &str = "stockade";
-/// A pinned script's descriptor. It is high, so that the script's own redirections do not close it.
-pub const PINNED_DESCRIPTOR: i32 = 63;
 
 /// Whatever it says, a sandbox has no capabilities, has `no_new_privs`, and ends with its supervisor.
 #[derive(Debug, Clone, PartialEq)]

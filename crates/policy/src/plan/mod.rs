@@ -1,5 +1,6 @@
 //! From a policy to what the kernel will be told.
 
+pub mod home;
 #[cfg(target_os = "linux")]
 pub mod linux;
 pub mod seatbelt;

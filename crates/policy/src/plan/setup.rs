@@ -26,7 +26,7 @@ pub struct Setup {
     pub can_approve: bool,
     /// The copy-on-write layer over each writable grant.
     pub overlays: BTreeMap<PathBuf, Overlay>,
-    /// Files of the host that the run sees with other contents.
+    /// Files of the host that the run sees with other contents, if its home has the usual path.
     pub replaced_files: Vec<(PathBuf, Vec<u8>)>,
     /// The name of the command's program, if that is a pinned script.
     pub pinned_script: Option<OsString>,

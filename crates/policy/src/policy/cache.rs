@@ -38,11 +38,11 @@ impl Cache {
         directory().join(hex::encode(&Sha256::digest(key)[..16]))
     }
 
-    pub(super) fn read(self, key: &[u8]) -> Option<Vec<u8>> {
+    pub(crate) fn read(self, key: &[u8]) -> Option<Vec<u8>> {
         std::fs::read(Self::entry(key)).ok()
     }
 
-    pub(super) fn store(self, key: &[u8], bytes: &[u8]) {
+    pub(crate) fn store(self, key: &[u8], bytes: &[u8]) {
         if let Some(write) = self.write {
             // Failing to remember costs only time.
             let _ = write(&Self::entry(key), bytes);

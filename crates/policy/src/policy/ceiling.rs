@@ -3,6 +3,7 @@
 use super::Policy;
 use super::files::{Access, Rule};
 use super::git::GitDir;
+use super::stand_ins::GivenFile;
 use crate::error::{Error, ErrorKind, Result};
 use crate::profile::{GitAccess, Guarantee, Origin};
 use crate::text::quoted;
@@ -30,6 +31,8 @@ impl Policy {
             return Err(exceeds(origin, "it keeps that guarantee"));
         }
         self.discards_writes |= ceiling.discards_writes;
+        self.is_ephemeral |= ceiling.is_ephemeral;
+        self.hold_home(ceiling)?;
         self.hold_files(ceiling)?;
         self.hold_git(ceiling)?;
         self.hold_programs(ceiling)?;
@@ -45,9 +48,29 @@ impl Policy {
         Ok(())
     }
 
+    fn hold_home(&mut self, ceiling: &Policy) -> Result<()> {
+        if let Some((name, origin)) = self.home.wanted.as_ref().filter(|_| self.home.kept.is_some())
+            && ceiling.home.wanted.as_ref().is_none_or(|(theirs, _)| theirs != name)
+        {
+            return Err(exceeds(origin, "it does not have that filesystem.home"));
+        }
+        let is_theirs = |mine: &&GivenFile| {
+            ceiling.given_files.iter().any(|it| (&it.path, &it.text) == (&mine.path, &mine.text))
+        };
+        // Another text for a file of the system's could load code that `exec.allow` omits.
+        match self.given_files.iter().find(|it| !it.origin.is_built_in() && !is_theirs(it)) {
+            Some(mine) => Err(exceeds(&mine.origin, "not in its filesystem.files")),
+            None => Ok(()),
+        }
+    }
+
     fn hold_files(&mut self, ceiling: &Policy) -> Result<()> {
         let bound = |path: &Path| ceiling.files.governing(path).map(|(_, rule)| rule);
-        let name = |rule: Option<&Rule>| match rule.filter(|rule| rule.access != Access::Empty) {
+        let is_blank = |rule: &Rule| {
+            rule.access == Access::Empty
+                || rule.access == Access::Scratch && rule.origin.is_built_in()
+        };
+        let name = |rule: Option<&Rule>| match rule.filter(|rule| !is_blank(rule)) {
             Some(rule) => rule.origin.to_string(),
             None => "it does not grant that path".to_owned(),
         };
@@ -58,10 +81,14 @@ impl Policy {
         for (path, rule) in self.files.rules.iter_mut() {
             let limit = bound(path);
             let fits = match (rule.access, limit.map(|limit| limit.access)) {
+                (Access::Scratch, _) if *path == self.caller.home => true,
                 // Scratch over the host's files would put the run's own in their place.
                 (Access::Scratch, Some(Access::Read | Access::Protect)) => false,
                 // What is left of a file of settings is still the host's.
                 (Access::Mask, Some(Access::Deny)) => false,
+                (Access::Mask, None | Some(Access::Scratch | Access::Empty)) => {
+                    !rule.origin.is_installed()
+                }
                 (access, limit) => limit.unwrap_or(Access::Empty).includes(access),
             };
             if fits {

@@ -6,6 +6,7 @@
 //! the time, the names that were looked up in it are looked up again.
 
 use super::cache::Cache;
+use super::installed::public::Public;
 use super::paths::{Entry, Node, Recorder, is_settled};
 use super::project::{Finding, Scope};
 use std::collections::HashMap;
@@ -20,6 +21,8 @@ use stockade_jail::sys::lock;
 pub struct Dependencies {
     paths: HashMap<PathBuf, Dependency>,
     surveys: Vec<(Scope, Vec<Finding>)>,
+    /// The digest of what was public.
+    public: Option<[u8; 32]>,
 }
 
 /// A file's device, inode and ctime.
@@ -93,7 +96,7 @@ impl Dependencies {
             };
             *lock(&dependency.state) = Some(state);
         }
-        (resolved, Ok(Self { paths: all, surveys: recording.surveys }))
+        (resolved, Ok(Self { paths: all, surveys: recording.surveys, public: recording.public }))
     }
 
     pub fn are_unchanged(&self) -> bool {
@@ -103,6 +106,7 @@ impl Dependencies {
         };
         self.paths.iter().all(|(path, dependency)| dependency.still_holds(path, now))
             && self.surveys.iter().all(is_as_found)
+            && self.public.is_none_or(|then| Public::current(Cache::default()).digest == then)
     }
 }
 

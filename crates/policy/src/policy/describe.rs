@@ -32,8 +32,17 @@ impl Policy {
             lines.push(Line { kind, value, origin: origin.clone() })
         };
         let text = |path: &Path| path.to_string_lossy().into_owned();
-        for (path, rule) in self.files.rules.iter() {
+        for (path, rule) in self.files.rules.iter().filter(|(_, rule)| !rule.origin.is_public()) {
             add(rule.access.name(), text(path), &rule.origin);
+        }
+        if let Some(rule) = self.files.rules.values().find(|rule| rule.origin.is_public()) {
+            add("public", "what is no secret in /etc and /var".into(), &rule.origin);
+        }
+        if let Some((name, origin)) = self.home.wanted.as_ref().filter(|_| self.home.is_private) {
+            add("home", name.to_string(), origin);
+        }
+        for file in &self.given_files {
+            add("file", text(&file.path), &file.origin);
         }
         if self.git.access == GitAccess::Commit {
             for dir in &self.git.dirs {
@@ -95,6 +104,7 @@ impl Policy {
     /// What the author of this policy may not have meant.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::from_iter(self.dangerous_mix());
+        warnings.extend(self.shadowed.iter().cloned());
         warnings.extend(self.interpreters().map(|path| {
             format!(
                 "{} is an interpreter: allowing it allows any code, within the other walls",

@@ -1,11 +1,14 @@
 //! The command's environment.
 
 use super::caller::Caller;
+use super::project::without_url_credentials;
 use crate::error::{Context, ErrorKind, Result};
 use crate::profile::{Layer, Origin};
 use glob::Pattern;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::ops::Bound::{Included, Unbounded};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::Arc;
 
 #[derive(Debug, Clone)]
@@ -48,13 +51,18 @@ impl Environment {
             }
             let pattern = Pattern::new(name).or_refuse(ErrorKind::Profile, &origin)?;
             let prefix = name.split(['*', '?', '[']).next().unwrap_or_default();
-            let candidates = caller.env.range(OsString::from(prefix)..);
+            let candidates =
+                caller.env.range::<OsStr, _>((Included(OsStr::new(prefix)), Unbounded));
             for (name, value) in candidates
                 .take_while(|(name, _)| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
                 .filter(|(name, _)| pattern.matches(&name.to_string_lossy()))
             {
-                let variable =
-                    Variable { value: value.clone(), origin: origin.clone(), is_passed: true };
+                // Only those that the user names are passed whole.
+                let value = match origin.is_built_in() {
+                    true => OsString::from_vec(without_url_credentials(value.as_bytes())),
+                    false => value.clone(),
+                };
+                let variable = Variable { value, origin: origin.clone(), is_passed: true };
                 self.variables.insert(name.clone(), variable);
             }
             self.patterns.push((pattern, origin));
@@ -73,6 +81,16 @@ impl Environment {
                 .insert(name.into(), Variable { value: value.into(), origin, is_passed: false });
         }
         Ok(())
+    }
+
+    /// For a run with a home of its own, which has its caches. `moved` variables lead to the host's.
+    pub(super) fn enter_home<'a>(&mut self, moved: impl Iterator<Item = &'a str>) {
+        self.scratch.retain(|name| !["XDG_CACHE_HOME", "npm_config_cache"].contains(&&**name));
+        for name in moved.map(OsStr::new) {
+            if self.variables.get(name).is_some_and(|it| it.origin.is_built_in()) {
+                self.variables.remove(name);
+            }
+        }
     }
 
     pub fn get(&self, name: &str) -> Option<&OsStr> {

@@ -151,15 +151,25 @@ impl Exec {
 
 /// The absolute path of the program called `name`, found as execvp(3) would find it.
 pub fn find(name: &OsStr, cwd: &Path, env: &Environment) -> Result<PathBuf> {
+    find_or(name, cwd, env, |_| false)
+}
+
+/// The same, where the run has a program of its own at each path that `is_own`.
+pub(super) fn find_or(
+    name: &OsStr,
+    cwd: &Path,
+    env: &Environment,
+    is_own: impl Fn(&Path) -> bool,
+) -> Result<PathBuf> {
     if name.as_bytes().contains(&b'/') {
         return Ok(cwd.join(name).components().collect());
     }
     let search = env.get("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".as_ref());
     let files = std::env::split_paths(search).map(|dir| cwd.join(dir).join(name));
-    let mut files = files.filter(|path| path.is_file()).peekable();
+    let mut files = files.filter(|path| path.is_file() || is_own(path)).peekable();
     let first = files.peek().cloned();
-    let executable =
-        files.find(|path| rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok());
+    let executable = files
+        .find(|path| rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok() || is_own(path));
     if let Some(path) = executable.or(first) {
         return Ok(path);
     }

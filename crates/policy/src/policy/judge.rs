@@ -4,8 +4,11 @@ use super::Policy;
 use super::access::WriteAccess;
 use super::files::Access;
 use super::git::GitWrite;
+use super::installed::search_path::installation_of;
+use super::installed::{PLACES, is_in};
 use super::paths::{Kind, Resolved, Resolver};
 use crate::profile::{Guarantee, Host};
+use crate::text::quoted;
 use crate::verdict::{Flag, Operation, Suggestion, Verdict};
 use glob::Pattern;
 use std::path::Path;
@@ -46,14 +49,15 @@ const OPTIONAL_FILES: [&str; 23] = [
 pub fn is_often_probed(operation: Operation, path: &str) -> bool {
     static FILES: LazyLock<Vec<Pattern>> =
         LazyLock::new(|| OPTIONAL_FILES.iter().filter_map(|it| Pattern::new(it).ok()).collect());
-    let is_cache = path.contains("/__pycache__") || path.ends_with("_history");
+    let is_cache = ["/__pycache__", "/.cache/", "/var/cache/"].iter().any(|it| path.contains(it))
+        || path.ends_with("_history");
     is_cache
         || (operation != Operation::Write || path.starts_with("/dev/"))
             && FILES.iter().any(|it| it.matches(path))
 }
 
-/// What `/proc` says of the machine rather than of its processes. Without mounts, it is all of
-/// `/proc` that can be read.
+/// What `/proc` says of the machine rather than of its processes. Without mounts, Landlock
+/// grants these, and the supervisor opens the run's own part.
 pub(crate) const MACHINE_FACTS: [&str; 6] = [
     "/proc/cpuinfo",
     "/proc/meminfo",
@@ -75,7 +79,23 @@ impl Policy {
         if self.waives(Guarantee::Network) {
             return Verdict::allowed(format!("{host}:{port}"), "the network guarantee is waived");
         }
-        self.network.judge(host, port)
+        let verdict = self.network.judge(host, port);
+        if verdict.allowed || host.is_loopback() {
+            return verdict;
+        }
+        // A tool that cannot read its settings turns to its public index, which must not be suggested.
+        let hidden = self.hidden_settings();
+        match hidden.first().filter(|_| !hidden.iter().any(|it| it.1.contains(&host.to_string()))) {
+            Some((file, _)) => Verdict::denied(
+                verdict.target,
+                format_args!(
+                    "default; {} is hidden, so this may not be the index that you use",
+                    quoted(file)
+                ),
+                None,
+            ),
+            None => verdict,
+        }
     }
 
     /// Whether the command may do `operation` to `path`, which is read as a profile's would be.
@@ -97,7 +117,7 @@ impl Policy {
                 .any(|it| decisive.starts_with(it));
         let is_given = MACHINE_FACTS.contains(&&*target)
             || target == "/etc/hosts"
-            || target.starts_with("/proc/self/fd/");
+            || target.starts_with("/proc/self/");
         let is_own = is_own_device || decisive.starts_with("/proc") || is_generated;
         if self.has_mounts && is_own || !self.has_mounts && is_given {
             let allowed = is_own_device || operation == Operation::Read;
@@ -114,7 +134,8 @@ impl Policy {
             return Verdict { allowed, hint, ..Verdict::denied(target, named, None) };
         }
         if hidden.is_some() || !self.rules_allow(operation, at) {
-            let asked = if hidden.is_some() { path } else { &at.path };
+            let asked =
+                if hidden.is_some() || self.is_in_an_installation(path) { path } else { &at.path };
             return Verdict::denied(target, named, self.suggest(operation, asked, at));
         }
         if !self.allows(operation, at) {
@@ -130,6 +151,12 @@ impl Policy {
         }
     }
 
+    /// A virtual environment's python is a link, and without the rest it is the system's.
+    fn is_in_an_installation(&self, program: &Path) -> bool {
+        program.parent().is_some_and(|dir| dir.ends_with("bin") && !self.files.is_readable(dir))
+            && installation_of(&self.caller, &self.cwd, program) != program
+    }
+
     fn is_git_data(&self, path: &Path) -> bool {
         self.git_write(path).is_some_and(|write| write != GitWrite::Removal)
     }
@@ -142,11 +169,21 @@ impl Policy {
         if is_restricted || self.files.is_credential(&at.path) || at.path.starts_with("/proc") {
             return None;
         }
+        let (caller, cwd) = (&self.caller, &self.cwd);
+        let is_tools =
+            [&PLACES.stores, &PLACES.extensible].iter().any(|it| is_in(it, caller, &at.path));
+        if operation == Operation::Write && is_tools && self.home.is_private {
+            // Writing the host's would let a run plant code there.
+            return self.home.kept.is_none().then(|| Flag::Home.with("project"));
+        }
         let (flag, path) = match (operation, at.node.map(|node| node.kind)) {
             (Operation::Connect, _) => (Flag::SocketPath, asked),
             (_, Some(Kind::Device)) => (Flag::Device, asked),
             (Operation::Write, None) => (Flag::Write, asked.ancestors().find(|dir| dir.exists())?),
             (Operation::Write, _) => (Flag::Write, asked),
+            _ if operation == Operation::Exec || self.is_in_an_installation(asked) => {
+                (Flag::Read, installation_of(caller, cwd, asked))
+            }
             _ => (Flag::Read, asked),
         };
         let is_narrow = self.caller.can_be_workspace(&path.canonicalize().ok()?);

@@ -147,6 +147,23 @@ pub(super) fn working_directory(
     Err(ErrorKind::Policy.because(format!("{cannot}: {cause}")))
 }
 
+/// The name by which the caller knows the real directory `cwd`, and the links in it.
+pub(super) fn entered_as(
+    caller: &Caller,
+    wanted: Option<&Path>,
+    cwd: &Path,
+    recorder: &Recorder,
+) -> Option<Resolved> {
+    let shells = caller.env.get(OsStr::new("PWD")).map_or(&*caller.cwd, Path::new);
+    let name: PathBuf =
+        caller.absolute(wanted.unwrap_or(Path::new("")), shells).components().collect();
+    if name == cwd || !name.is_absolute() {
+        return None;
+    }
+    let at = recorder.resolver().resolve(&name).ok()?;
+    (at.path == cwd && !name.iter().any(|it| it == "..")).then_some(Resolved { path: name, ..at })
+}
+
 /// The directories above the real path `path` in which an earlier run may have rewritten it: the
 /// current directory and any checkout. The nearest comes first.
 pub fn workspaces_above(path: &Path, caller: &Caller) -> Vec<PathBuf> {

@@ -15,7 +15,9 @@ mod files;
 pub mod git;
 pub mod globs;
 mod grants;
+pub mod home;
 mod homes;
+pub mod installed;
 mod judge;
 pub mod links;
 pub mod names;
@@ -25,6 +27,8 @@ pub mod paths;
 pub mod patterns;
 mod program;
 pub mod project;
+mod resolve_files;
+mod stand_ins;
 
 pub use access::WriteAccess;
 pub use caller::{Caller, Variables};
@@ -32,6 +36,7 @@ pub use dependencies::{Dependencies, Uncacheable};
 pub use describe::Line;
 pub use env::Environment;
 pub use files::{Access, Files, Rule};
+pub use home::Home;
 pub(crate) use judge::GENERATED_FILES;
 #[cfg(target_os = "linux")]
 pub(crate) use judge::MACHINE_FACTS;
@@ -43,12 +48,11 @@ pub use program::Program;
 use crate::error::{Context, ErrorKind, Result};
 use crate::profile::{self, Digest, GitAccess, Guarantee, Layer, Limit, Origin, Reference};
 use crate::text::quoted;
-use grants::Grants;
 use paths::Recorder;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 /// The origin of the rules that keep a run from changing profiles, records and stockade itself.
@@ -62,6 +66,11 @@ pub fn own_directories() -> [PathBuf; 3] {
     [profile::config_dir(), cache::directory(), project::used_profiles::state_dir()]
 }
 
+/// Where what runs have left in scratch is kept.
+pub fn leftovers_directory(state: &Path) -> PathBuf {
+    state.join("leftovers")
+}
+
 /// Everything that a policy is resolved from.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Request {
@@ -70,6 +79,8 @@ pub struct Request {
     pub ceiling: Vec<Reference>,
     /// A person is at work in the directory, so `git.checkout` applies.
     pub is_interactive: bool,
+    /// The project's root, if that is not the working directory.
+    pub root: Option<PathBuf>,
     /// The command's program, and the digest that it must have.
     pub pin: Option<(OsString, Digest)>,
     /// stockade's own files, how far they are kept from the run, and what to call them.
@@ -87,9 +98,12 @@ pub struct Syscalls {
 pub struct Policy {
     pub caller: Arc<Caller>,
     pub cwd: PathBuf,
+    /// The working directory as the caller names it, links and all.
+    pub cwd_as_entered: PathBuf,
     /// The supervisor's.
     pub(crate) own_program: Option<PathBuf>,
     pub files: Files,
+    pub home: Home,
     pub git: git::Git,
     pub project: Arc<project::Project>,
     pub exec: exec::Exec,
@@ -101,6 +115,15 @@ pub struct Policy {
     pub discards_writes: bool,
     /// Writes go to a layer, kept or discarded, and not to the host.
     pub is_staged: bool,
+    /// Nothing of scratch is kept, and a kept home is left as it is.
+    pub is_ephemeral: bool,
+    /// Where `PATH` picks another program inside than outside.
+    pub shadowed: Vec<String>,
+    pub(crate) public: Option<Arc<installed::public::Public>>,
+    given_files: Vec<stand_ins::GivenFile>,
+    hidden_settings: OnceLock<Vec<(PathBuf, String)>>,
+    /// The directories of the run's `PATH`.
+    search_path: Vec<(PathBuf, paths::Resolved)>,
     has_mounts: bool,
     ceiling: Option<Arc<Policy>>,
 }
@@ -133,6 +156,11 @@ impl Policy {
         }
         policy.check_working_directory(&policy.files, recorder)?;
         policy.check_git_config()?;
+        policy.shadowed = installed::search_path::shadowed(
+            caller,
+            &policy.files,
+            &std::mem::take(&mut policy.search_path),
+        );
         Ok(Self { ceiling: ceiling.map(Arc::new), ..policy })
     }
 
@@ -192,19 +220,27 @@ impl Policy {
         }
         let mut policy = Self {
             caller: caller.clone(),
+            home: Home::resolve(layers, caller, request.root.as_ref().unwrap_or(&cwd))?,
+            cwd_as_entered: cwd.clone(),
             cwd,
             own_program: std::env::current_exe().ok(),
             files: Files::default(),
             git: git::Git::default(),
             project: Arc::default(),
             exec,
+            network: Network::resolve(layers, &env)?,
             env,
-            network: Network::resolve(layers),
             limits: BTreeMap::new(),
             syscalls: Syscalls::default(),
             waived: BTreeMap::new(),
             discards_writes: false,
             is_staged: false,
+            is_ephemeral: false,
+            shadowed: Vec::new(),
+            public: None,
+            given_files: Vec::new(),
+            hidden_settings: OnceLock::new(),
+            search_path: Vec::new(),
             has_mounts: true,
             ceiling: None,
         };
@@ -235,84 +271,7 @@ impl Policy {
         self.syscalls.deny.extend(names("syscalls.deny", &profile.syscalls.deny));
         self.git.access = profile.git.access.unwrap_or(self.git.access);
         self.discards_writes = profile.filesystem.discard_writes.unwrap_or(self.discards_writes);
-    }
-
-    fn resolve_files(
-        &mut self,
-        layers: &[Arc<Layer>],
-        request: &Request,
-        recorder: &Recorder,
-    ) -> Result<()> {
-        let mut grants = Grants::new(&self.caller, &self.cwd, recorder);
-        for layer in layers {
-            grants.add_layer(layer)?;
-        }
-        let wants_checkout = layers.iter().rev().find_map(|layer| layer.profile.git.checkout);
-        let sees_checkout =
-            request.is_interactive && request.ceiling.is_empty() && wants_checkout == Some(true);
-        self.git = git::Git::discover(self.git.access, sees_checkout, &mut grants)?;
-        self.git.signs = layers.iter().rev().find_map(|layer| layer.profile.git.sign) == Some(true);
-        self.git.show_alternates(&mut grants)?;
-        self.git.show_other_worktrees(&mut grants)?;
-        let is_at_work =
-            request.is_interactive && request.ceiling.is_empty() && grants.can_write(&self.cwd);
-        if self.git.access == GitAccess::Commit || is_at_work && self.git.top.is_some() {
-            self.git.show_user_config(&mut grants, &mut self.env)?;
-        }
-        let profiles = layers.iter().filter_map(|layer| layer.file.as_ref());
-        let profiles = Vec::from_iter(profiles.map(|file| self.caller.cwd.join(file)));
-        if let Some(origin) = self.waived.get(&Guarantee::Files) {
-            grants.add(Path::new("/"), Access::Write, origin.clone(), false)?;
-        }
-        if self.waives(Guarantee::Network) {
-            for file in GENERATED_FILES {
-                let origin = Origin::implied("the host's network");
-                grants.add(Path::new(file), Access::Read, origin, true)?;
-            }
-        }
-        if self.waives(Guarantee::Protect) {
-            grants.drop_restrictions();
-            self.git.access = self.git.access.min(GitAccess::Read);
-        } else {
-            grants.deny_other_homes_credentials(layers)?;
-            for path in profiles.iter().chain(&self.own_program) {
-                grants.reserve(path, Access::Protect, OWN_FILES)?;
-            }
-            for dir in own_directories() {
-                grants.reserve(&dir, Access::Protect, OWN_FILES)?;
-            }
-            grants.add(
-                &git::GitHome::parent(&self.caller.state),
-                Access::Deny,
-                Origin::implied("other projects' history"),
-                false,
-            )?;
-            for path in &self.exec.named {
-                grants.reserve(path, Access::Protect, "an allowed or pinned program")?;
-            }
-            for (path, access, reason) in &request.reserved {
-                grants.reserve(&self.caller.cwd.join(path), *access, reason)?;
-            }
-        }
-        let mut files = grants.settle()?;
-        // A home is refused as a workspace, and searching it first would take long.
-        if !self.waives(Guarantee::Protect)
-            && self.check_working_directory(&files, recorder).is_ok()
-        {
-            let waives_files = self.waives(Guarantee::Files);
-            self.project =
-                project::survey(&mut grants, &mut files, &mut self.git, &profiles, waives_files)?
-                    .into();
-        }
-        self.git.find_places(&mut grants)?;
-        self.git
-            .lfs_caches
-            .retain(|dir| matches!(files.access(dir), Some(Access::Read | Access::Protect)));
-        self.git.homes.retain(|home| {
-            matches!(files.access(&home.git_dir), Some(Access::Read | Access::Protect))
-        });
-        self.files = files;
-        Ok(())
+        self.is_ephemeral = profile.filesystem.ephemeral.unwrap_or(self.is_ephemeral);
     }
 
     fn check_working_directory(&self, files: &Files, recorder: &Recorder) -> Result<()> {
@@ -321,7 +280,9 @@ impl Policy {
             at == self.cwd && rule.origin.is_built_in() && !self.waives(Guarantee::Files);
         let cause = match rule.access {
             Access::Deny => format!("it is denied by {}", rule.origin),
-            Access::Scratch if by_default => "it is a scratch path, which starts empty".into(),
+            Access::Scratch if by_default && at != self.caller.home => {
+                "it is a scratch path, which starts empty".into()
+            }
             access
                 if access.is_readable()
                     && by_default

@@ -7,6 +7,42 @@ use std::sync::LazyLock;
 
 pub const TEXT: &str = include_str!("../../data/project.toml");
 
+pub const SCRATCH_TEXT: &str = include_str!("../../data/scratch.toml");
+
+/// What is made of the files that a run leaves in scratch.
+pub static SCRATCH: LazyLock<Scratch> =
+    LazyLock::new(|| toml::from_str(SCRATCH_TEXT).expect("the built-in names are valid"));
+
+#[derive(Deserialize)]
+pub struct Scratch {
+    pub caches: Globs,
+    pub installs: Globs,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "Vec<String>")]
+pub struct Globs(pub Vec<glob::Pattern>);
+
+impl TryFrom<Vec<String>> for Globs {
+    type Error = glob::PatternError;
+
+    fn try_from(texts: Vec<String>) -> Result<Self, Self::Error> {
+        texts.iter().map(|it| glob::Pattern::new(it)).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl Globs {
+    /// Case is ignored.
+    pub fn matches(&self, path: impl AsRef<Path>) -> bool {
+        let options = glob::MatchOptions {
+            case_sensitive: false,
+            require_literal_separator: true,
+            require_literal_leading_dot: false,
+        };
+        self.0.iter().any(|it| it.matches_path_with(path.as_ref(), options))
+    }
+}
+
 pub(crate) static NAMES: LazyLock<Names> =
     LazyLock::new(|| toml::from_str(TEXT).expect("the built-in names are valid"));
 

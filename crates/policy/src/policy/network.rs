@@ -1,7 +1,9 @@
 //! Which destinations may be reached, and which addresses they may turn out to have.
 
+use super::env::Environment;
+use crate::error::{ErrorKind, Result};
 use crate::profile::{Host, HostRule, Layer, Origin, Range};
-use crate::verdict::{Flag, Verdict};
+use crate::verdict::{Flag, Suggestion, Verdict};
 use ipnet::{Ipv4Net, Ipv6Net};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU16;
@@ -28,7 +30,7 @@ fn listed<'a, T: Clone + ToString>(
 }
 
 impl Network {
-    pub(super) fn resolve(layers: &[Arc<Layer>]) -> Self {
+    pub(super) fn resolve(layers: &[Arc<Layer>], env: &Environment) -> Result<Self> {
         let mut network = Self::default();
         for layer in layers {
             let table = &layer.profile.network;
@@ -36,8 +38,36 @@ impl Network {
             network.private.extend(listed(layer, "network.private", &table.private));
             network.host_ports.extend(listed(layer, "network.host_ports", &table.host_ports));
             network.publish.extend(listed(layer, "network.publish", &table.publish));
+            for (name, origin) in listed(layer, "network.allow_from_env", &table.allow_from_env) {
+                let Some(url) = env.get(&name).filter(|url| !url.is_empty()) else { continue };
+                let (host, port) = Host::of_url(&url.to_string_lossy()).ok_or_else(|| {
+                    ErrorKind::Policy.because(format!("{origin}: it is not an http or https URL"))
+                })?;
+                network.allow_endpoint(&host, port, &origin);
+            }
         }
-        network
+        Ok(network)
+    }
+
+    /// Takes each rule that a refusal would suggest.
+    fn allow_endpoint(&mut self, host: &Host, port: u16, origin: &Origin) {
+        for Suggestion { flag, value } in self.judge(host, port).suggestions {
+            let value = value.to_string_lossy();
+            match flag {
+                Flag::HostPort => {
+                    self.host_ports.extend(value.parse().map(|it| (it, origin.clone())))
+                }
+                Flag::AllowPrivate => {
+                    self.private.extend(value.parse().map(|it| (it, origin.clone())))
+                }
+                _ => self.allow.extend(value.parse().map(|it| (it, origin.clone()))),
+            }
+        }
+    }
+
+    /// Whether some destination outside can be reached.
+    pub fn leads_out(&self) -> bool {
+        !self.allow.is_empty() || !self.host_ports.is_empty()
     }
 
     /// Whether some port of `host` is allowed.

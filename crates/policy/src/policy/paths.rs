@@ -118,6 +118,8 @@ pub(super) struct Recording {
     pub read: Vec<PathBuf>,
     /// What was notable in each tree that was searched.
     pub surveys: Vec<(Scope, Vec<Finding>)>,
+    /// The digest of what was public in `/etc`.
+    pub public: Option<[u8; 32]>,
 }
 
 impl Recorder {
@@ -150,6 +152,12 @@ impl Recorder {
             && !recording.surveys.iter().any(|(known, found)| known == scope && found == findings)
         {
             recording.surveys.push((scope.clone(), findings.into()));
+        }
+    }
+
+    pub(super) fn found_public(&self, digest: [u8; 32]) {
+        if let Some(recording) = &mut *self.0.borrow_mut() {
+            recording.public = Some(digest);
         }
     }
 

@@ -21,6 +21,8 @@ pub struct Program {
     pub is_pinned: bool,
     /// Known only for a pinned program.
     pub is_script: bool,
+    /// It is in the run's own home, and not on the host at `path`.
+    pub is_in_home: bool,
 }
 
 impl Policy {
@@ -33,10 +35,18 @@ impl Policy {
         has_own_files: bool,
         needs_digest: bool,
     ) -> Result<Program> {
-        let path = exec::find(name, cwd, &self.env)?;
+        let path = exec::find_or(name, cwd, &self.env, |path| self.in_kept_home(path).is_some())?;
+        let stored = self.in_kept_home(&path).filter(|_| self.exec.allow.is_none());
+        let is_in_home = stored.is_some()
+            || has_own_files && self.in_own_home(&path).is_some() && !path.exists();
         let at =
             Resolver::default().resolve(&path).or_refuse(ErrorKind::NotRunnable, quoted(name))?;
-        let mut program = Program { path, checked: None, is_pinned: false, is_script: false };
+        let mut program =
+            Program { path, checked: None, is_pinned: false, is_script: false, is_in_home };
+        // Its links can lead to what exists only inside.
+        if stored.is_some() && !self.exec.pins.contains_key(&at.path) {
+            return Ok(program);
+        }
         let access = self.files.access(&at.path);
         let may_differ = access == Some(Access::Scratch)
             || access == Some(Access::Write) && (self.is_staged || at.node.is_none());

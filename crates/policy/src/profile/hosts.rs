@@ -47,6 +47,16 @@ impl Host {
         }
     }
 
+    /// The host and port of an `http` or `https` URL.
+    #[doc(hidden)]
+    pub fn of_url(url: &str) -> Option<(Self, u16)> {
+        let (scheme, rest) = url.trim().split_once("://")?;
+        let port =
+            [("http", 80), ("https", 443)].iter().find(|it| scheme.eq_ignore_ascii_case(it.0))?.1;
+        let authority = rest.split(['/', '?', '#']).next()?;
+        Self::with_port(authority.rsplit('@').next()?, port).ok()
+    }
+
     /// Reads `host` or `host:port`.
     pub fn with_port(text: &str, default: u16) -> Result<(Self, u16), String> {
         let (host, port) = split_port(text);

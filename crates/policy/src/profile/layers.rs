@@ -13,14 +13,18 @@ use std::sync::{Arc, OnceLock};
 const MAX_DEPTH: usize = 8;
 const MAX_LAYERS: usize = 64;
 
-const BUILT_IN: [(&str, &str); 6] = [
-    ("workspace", include_str!("../../profiles/workspace.toml")),
-    ("strict", include_str!("../../profiles/strict.toml")),
-    ("git", include_str!("../../profiles/git.toml")),
-    ("sign", include_str!("../../profiles/sign.toml")),
-    ("system", include_str!("../../profiles/system.toml")),
-    ("credentials", include_str!("../../profiles/credentials.toml")),
-];
+macro_rules! built_in {
+    ($($name:literal)*) => {
+        [$(($name, include_str!(concat!("../../profiles/", $name, ".toml")))),*]
+    };
+}
+
+const BUILT_IN: [(&str, &str); 18] = built_in!(
+    "workspace" "strict" "git" "sign" "python" "node" "rust" "go" "java"
+    "browser" "debug" "gpu" "claude" "codex" "gemini" "opencode" "system" "credentials"
+);
+/// The other built-in profiles are add-ons, even those that extend one another.
+const BASES: [&str; 3] = ["system", "workspace", "strict"];
 
 /// The name and text of each profile that is built in.
 pub fn built_in_profiles() -> &'static [(&'static str, &'static str)] {
@@ -54,6 +58,8 @@ pub enum Reference {
     NameOrPath(PathBuf),
     /// A profile that is not in a file, and what to call it in denials.
     Value(&'static str, Box<Profile>),
+    #[doc(hidden)]
+    Project(super::project::Approved),
 }
 
 /// One profile of a policy.
@@ -82,6 +88,20 @@ impl Layer {
         Self { profile, file, source: self.source.clone() }
     }
 
+    pub(super) fn text(&self) -> &str {
+        &self.source.text
+    }
+
+    fn is_built_in(&self, name: &str) -> bool {
+        self.source.built_in && self.source.name == name
+    }
+
+    /// Whether it says what the base is.
+    fn chooses_base(&self) -> bool {
+        self.profile.extends.is_some()
+            && (!self.source.built_in || BASES.contains(&&*self.source.name))
+    }
+
     fn parse(name: String, text: Cow<'static, str>, file: Option<PathBuf>) -> Result<Arc<Self>> {
         let profile = parse_toml(&name, &text)?;
         Ok(Arc::new(Self { profile, source: Source::new(name, text, file.is_none()), file }))
@@ -95,6 +115,7 @@ impl Layer {
             Reference::Value(name, profile) => {
                 return Ok(Self::of(name, (**profile).clone()).into());
             }
+            Reference::Project(_) => unreachable!("it has been loaded"),
         };
         if let Some(at) = BUILT_IN.iter().position(|(name, _)| wanted.as_os_str() == *name) {
             let (name, text) = BUILT_IN[at];
@@ -153,24 +174,46 @@ fn refuse_ambiguous(reference: &Reference) -> Result<()> {
     )))
 }
 
+pub(super) fn system() -> &'static Layer {
+    static SYSTEM: OnceLock<Arc<Layer>> = OnceLock::new();
+    SYSTEM.get_or_init(|| named("system").expect("the built-in profiles are valid"))
+}
+
+fn named(name: &str) -> Result<Arc<Layer>> {
+    Layer::load(&Reference::NameOrPath(name.into()), Path::new(""))
+}
+
+/// One profile and all that it extends, lowest first.
+pub(super) fn flatten(reference: &Reference) -> Result<Vec<Arc<Layer>>> {
+    let mut stack = Stack { layers: Vec::new(), open: Vec::new() };
+    stack.push(Layer::load(reference, Path::new(""))?)?;
+    Ok(stack.layers)
+}
+
 /// Every layer that `references` stand for, lowest first.
 pub fn stack(references: &[Reference]) -> Result<Vec<Arc<Layer>>> {
-    let load = |reference: &Reference| Layer::load(reference, Path::new(""));
-    let named = |name: &str| load(&Reference::NameOrPath(name.into()));
     let mut stack = Stack { layers: vec![named("credentials")?], open: Vec::new() };
+    let mut project = None;
     for reference in references {
         refuse_ambiguous(reference)?;
-        stack.push(load(reference)?)?;
+        match reference {
+            Reference::Project(approved) => project = Some(approved),
+            _ => stack.push(Layer::load(reference, Path::new(""))?)?,
+        }
     }
-    // `sign` is an add-on that brings another, and no base.
-    if stack
-        .layers
-        .iter()
-        .all(|layer| layer.profile.extends.is_none() || layer.origin("", 0, "").is_from("sign"))
-    {
-        let above = stack.layers.split_off(1);
-        stack.push(named("workspace")?)?;
-        stack.layers.extend(above);
+    if let Some(project) = project {
+        // Whoever asks for a narrower base does not want the project's grants back.
+        let has = |name| stack.layers.iter().any(|it| it.is_built_in(name));
+        let is_narrower =
+            has("strict") || !has("workspace") && stack.layers.iter().any(|it| it.chooses_base());
+        if is_narrower {
+            stack.layers.extend(project.restrictions());
+        } else {
+            stack.insert_below(project.0.clone());
+        }
+    }
+    if !stack.layers.iter().any(|layer| layer.chooses_base()) {
+        stack.insert_below(vec![named("system")?, named("workspace")?]);
     }
     Ok(stack.layers)
 }
@@ -182,6 +225,15 @@ struct Stack {
 }
 
 impl Stack {
+    /// Puts `layers` under all the others but `credentials`.
+    fn insert_below(&mut self, layers: Vec<Arc<Layer>>) {
+        let mut above = self.layers.split_off(1);
+        above.retain(|layer| !layers.iter().any(|it| it.is(layer)));
+        let (bases, above): (Vec<_>, _) =
+            above.into_iter().partition(|it| BASES.iter().any(|name| it.is_built_in(name)));
+        self.layers.extend(bases.into_iter().chain(layers).chain(above));
+    }
+
     fn push(&mut self, layer: Arc<Layer>) -> Result<()> {
         if self.open.iter().any(|open| open.is(&layer)) {
             return Err(self.refusal(&layer, "`extends` forms a cycle"));

@@ -4,13 +4,15 @@ mod hosts;
 mod layers;
 mod origin;
 mod parse;
+#[doc(hidden)]
+pub mod project;
 mod values;
 
 pub use hosts::{Host, HostRule, Range};
 pub use layers::{Layer, Reference, built_in_profiles, config_dir, stack, user_profiles};
 pub use origin::Origin;
 pub use parse::{parse_toml, read_text, with_fix};
-pub use values::{Count, Digest, Guarantee, Limit, Size, Span};
+pub use values::{Count, Digest, Guarantee, HomeName, Limit, Size, Span};
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -82,6 +84,14 @@ tables! {
         pub optional: OptionalGrants,
         /// Send writes to a layer that is thrown away when the run ends.
         pub discard_writes: Option<bool>,
+        /// The run's own writable home: `fresh`, `project`, or a name that projects share.
+        pub home: Option<HomeName>,
+        /// Keep nothing of scratch, and leave a kept home as it is.
+        pub ephemeral: Option<bool>,
+        /// Show what is on `PATH`, what is public in `/etc`, and tools' settings without credentials.
+        pub installed: Option<bool>,
+        /// Texts that the home starts with, or that are shown in place of read-only files.
+        pub files: BTreeMap<PathBuf, String>,
     }
 
     /// Grants that are skipped where they do not exist. Globs and a leading `$VARIABLE` are allowed.
@@ -120,6 +130,8 @@ tables! {
     pub struct Network {
         /// Names, `*.` wildcards, addresses and ranges, each with an optional `:PORT`.
         pub allow: Vec<HostRule>,
+        /// Variables of the run that hold a URL. Its host and port are allowed, even if private.
+        pub allow_from_env: Vec<String>,
         /// Non-public ranges that allowed destinations may be in.
         pub private: Vec<Range>,
         /// Ports on the host's loopback that the run may reach.
@@ -182,6 +194,27 @@ pub enum GitAccess {
     Read,
     /// Also write objects, refs, the index and harmless settings.
     Commit,
+}
+
+impl Filesystem {
+    fn lists_mut(&mut self) -> [&mut Vec<PathBuf>; 13] {
+        let optional = &mut self.optional;
+        [
+            &mut self.read,
+            &mut self.write,
+            &mut self.protect,
+            &mut self.deny,
+            &mut self.mask,
+            &mut self.scratch,
+            &mut self.devices,
+            &mut self.sockets,
+            &mut optional.read,
+            &mut optional.write,
+            &mut optional.scratch,
+            &mut optional.devices,
+            &mut optional.sockets,
+        ]
+    }
 }
 
 impl Limits {

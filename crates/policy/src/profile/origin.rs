@@ -8,12 +8,14 @@ use std::fmt::{self, Display};
 use std::sync::{Arc, OnceLock};
 use toml::de::{DeTable, DeValue};
 
+const INSTALLED: &str = "filesystem.installed";
+
 /// What a layer was read from.
 #[derive(Debug)]
 pub(crate) struct Source {
     pub name: String,
     pub built_in: bool,
-    text: Cow<'static, str>,
+    pub text: Cow<'static, str>,
     /// The line of each entry of each dotted key. Found on first use: a clean launch shows none.
     lines: OnceLock<HashMap<String, Vec<usize>>>,
 }
@@ -81,6 +83,24 @@ impl Origin {
     #[doc(hidden)]
     pub fn implied(reason: &'static str) -> Self {
         Self { source: None, key: reason, index: 0, entry: OsString::new() }
+    }
+
+    /// A rule that comes of `filesystem.installed`.
+    pub(crate) fn of_system(entry: impl AsRef<std::ffi::OsStr>) -> Self {
+        super::layers::system().origin(INSTALLED, 0, entry.as_ref())
+    }
+
+    /// That of what is public in `/etc` and `/var`.
+    pub(crate) fn public() -> Self {
+        Self::of_system("public")
+    }
+
+    pub(crate) fn is_public(&self) -> bool {
+        self.is_installed() && self.entry == "public"
+    }
+
+    pub(crate) fn is_installed(&self) -> bool {
+        self.key == INSTALLED
     }
 
     /// Whether the rule is one of stockade's defaults rather than something the user asked for.

@@ -97,6 +97,48 @@ impl Display for Span {
     }
 }
 
+/// Which home a run has.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HomeName {
+    /// An empty one, which is gone after the run.
+    Fresh,
+    /// One that is kept for the project.
+    Project,
+    /// One that is kept under this name.
+    Named(String),
+}
+spelled!(HomeName, "\"fresh\", \"project\", or a name for a kept home", "string");
+
+impl FromStr for HomeName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_name = text.len() <= 64
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        // Some filesystems ignore case.
+        match &*text.to_ascii_lowercase() {
+            "fresh" => Ok(Self::Fresh),
+            "project" => Ok(Self::Project),
+            name if is_name => Ok(Self::Named(name.into())),
+            _ => Err(format!(
+                "{text:?} is not a home; write \"fresh\", \"project\", or a name of up to 64 letters, digits and ._-"
+            )),
+        }
+    }
+}
+
+impl Display for HomeName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Fresh => "fresh",
+            Self::Project => "project",
+            Self::Named(name) => name,
+        })
+    }
+}
+
 /// An amount of data: `10K`, `512M`, `2G` (powers of 1024), or a share of the host's memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]

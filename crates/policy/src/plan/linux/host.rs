@@ -1,10 +1,13 @@
 //! What a Linux host offers.
 
-use rustix::process::{geteuid, getuid};
+use rustix::process::{getegid, geteuid, getgroups, getuid};
 
 pub(crate) const ENABLE_NAMESPACES: &str = "allow user namespaces (`stockade doctor` says how)";
 pub const ENABLE_LANDLOCK: &str =
     "use Linux 5.19 or later with landlock in the lsm= boot parameter";
+
+/// What a group that a namespace cannot name looks like in it.
+pub const OVERFLOW_GID: u32 = 65534;
 
 /// The Landlock ABI that first had each feature.
 pub const ABI_TRUNCATE: u8 = 3;
@@ -21,6 +24,10 @@ pub struct Host {
     pub no_listener: bool,
     /// A cgroup has been tried, and could not be made.
     pub no_cgroup: bool,
+    /// A copy of `/etc` has been tried, and could not be made or mounted.
+    pub no_etc_copy: bool,
+    /// It has groups that its own namespace cannot name.
+    pub has_other_groups: bool,
     pub release: (u32, u32),
     pub is_root: bool,
 }
@@ -37,6 +44,8 @@ impl Host {
             landlock: if abi > 1 { abi } else { 0 },
             release: (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)),
             is_root: getuid().is_root() || geteuid().is_root(),
+            has_other_groups: getegid().as_raw() != OVERFLOW_GID
+                && getgroups().is_ok_and(|all| all.iter().any(|it| *it != getegid())),
             ..Self::default()
         }
     }

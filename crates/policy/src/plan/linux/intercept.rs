@@ -9,7 +9,7 @@ use crate::profile::Guarantee;
 bitflags::bitflags! {
     /// What the supervisor does for a sandbox, beyond watching it run.
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-    pub struct Intercept: u16 {
+    pub struct Intercept: u32 {
         /// See each `connect`, to list refusals and to carry allowed connections out.
         const CONNECT = 1;
         /// Judge and make unix connections, where Landlock cannot.
@@ -38,12 +38,19 @@ bitflags::bitflags! {
         const COMMITS = 1 << 12;
         /// Show git its private files, where there are no mounts.
         const PRIVATE = 1 << 13;
+        /// Open what the sandbox has of its own, where there are no mounts: its part of `/proc`, and
+        /// the files that have other contents for it.
+        const OWN_FILES = 1 << 14;
+        /// Let a process stop its parent's threads and read their registers, as LeakSanitizer does.
+        const LEAK_CHECKS = 1 << 15;
+        /// Give files a group that the namespace cannot name.
+        const GROUPS = 1 << 16;
     }
 }
 
 /// Whether some destination outside the sandbox can be reached.
 pub(super) fn has_gateway(policy: &Policy, setup: &Setup) -> bool {
-    !policy.network.allow.is_empty() || !policy.network.host_ports.is_empty() || setup.can_approve
+    policy.network.leads_out() || setup.can_approve
 }
 
 pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
@@ -71,7 +78,11 @@ pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
     chosen.set(Intercept::PRIVATE, no_namespaces && !policy.git.homes.is_empty());
 
     if no_namespaces && abi > 0 && !host.no_listener {
-        chosen.set(Intercept::MASKS, policy.files.with(Access::Mask).next().is_some());
+        chosen.set(
+            Intercept::MASKS,
+            policy.files.with(Access::Mask).any(|it| !policy.is_copied_into_home(it)),
+        );
+        chosen.set(Intercept::OWN_FILES, true);
         chosen.set(Intercept::READS, landlock::inexpressible(policy).next().is_some());
     }
 
@@ -90,6 +101,11 @@ pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
 
     chosen.set(Intercept::LOADER, policy.exec.allow.is_some() && keeps(Guarantee::Files));
     chosen.set(Intercept::RENAMES, !setup.overlays.is_empty() && !host.no_listener);
+    let lists_ptrace =
+        policy.syscalls.allow.iter().chain(&policy.syscalls.deny).any(|it| it.0 == "ptrace");
+    let has_listener = !host.no_listener && !chosen.is_empty();
+    chosen.set(Intercept::LEAK_CHECKS, has_listener && keeps(Guarantee::Syscalls) && !lists_ptrace);
+    chosen.set(Intercept::GROUPS, !host.no_listener && !no_namespaces && host.has_other_groups);
     chosen.set(Intercept::EXPLAIN, setup.explain);
     chosen
 }

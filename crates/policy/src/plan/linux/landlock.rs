@@ -68,6 +68,11 @@ fn without_mounts(policy: &Policy, scratch: Option<&Path>) -> Vec<PathRule<'stat
     rules.push(PathRule::new("/etc/hosts", Rights::READ));
     rules.extend(programs(policy));
     rules.extend(scratch.map(|dir| PathRule::new(dir, rights_of(Access::Scratch, policy))));
+    for (kept, access) in
+        [(policy.written_home(), Access::Scratch), (policy.borrowed_home(), Access::Read)]
+    {
+        rules.extend(kept.map(|kept| PathRule::new(kept.files(), rights_of(access, policy))));
+    }
     for (path, rule) in policy.files.rules.iter() {
         if rule.access.shows_host() && path.parent().is_some() {
             grant_around(policy, path, rights_of(rule.access, policy), &mut rules);

@@ -1,6 +1,7 @@
 //! Choosing, for each guarantee, the mechanism that keeps it on this kernel.
 
 mod cgroup;
+mod etc;
 mod host;
 mod intercept;
 mod landlock;
@@ -11,11 +12,13 @@ mod seccomp;
 mod snapshots;
 mod support;
 
-pub use host::{ABI_TRUNCATE, ENABLE_LANDLOCK, Host};
+pub use etc::EtcCopy;
+pub use host::{ABI_TRUNCATE, ENABLE_LANDLOCK, Host, OVERFLOW_GID};
 pub use intercept::Intercept;
 pub use root::PINNED_SCRIPTS;
-pub use seccomp::check_syscall_names;
+pub use seccomp::{IS_INSIDE, check_syscall_names};
 
+use super::home::HomePlan;
 use super::{Enforcer, Setup};
 use crate::error::{Context, ErrorKind, Result};
 use crate::policy::{Access, Policy};
@@ -35,6 +38,13 @@ pub struct Plan {
     pub intercept: Intercept,
     /// Some destination outside can be reached.
     pub has_gateway: bool,
+    /// What the supervisor must have on the host before the sandbox can use it.
+    pub etc: Option<EtcCopy>,
+    pub home: Option<HomePlan>,
+    /// Each scratch path, and where its files are in the sandbox's tmpfs.
+    pub scratch: Vec<(PathBuf, PathBuf)>,
+    /// Files of the host that the supervisor shows with other contents, where there are no mounts.
+    pub replaced_files: Vec<(PathBuf, Vec<u8>)>,
 }
 
 impl Plan {
@@ -51,8 +61,10 @@ impl Plan {
         let limits = limits::plan(policy, host);
         let mut namespaces = None;
         let mut scratch_directory = None;
+        let (mut etc, mut home, mut scratch) = (None, None, Vec::new());
         if host.has_namespaces() {
-            let root = root::steps(policy, setup, host.is_root);
+            let root;
+            root::Root { steps: root, etc, home, scratch } = root::plan(policy, setup, host);
             let (tmpfs_bytes, tmpfs_inodes) = limits::tmpfs_capacity(policy, &root);
             let network = match (policy.waives(Guarantee::Network), has_gateway) {
                 (true, _) => Network::Host,
@@ -62,7 +74,12 @@ impl Plan {
             let process_ids = limits.process_ids;
             namespaces = Some(Namespaces { root, tmpfs_bytes, tmpfs_inodes, network, process_ids });
         } else if policy.files.with(Access::Scratch).next().is_some() {
-            scratch_directory = Some(new_temporary_path()?);
+            home = HomePlan::of_links(policy, scratch_directory.insert(new_temporary_path()?));
+        }
+        let mut replaced_files = Vec::new();
+        if !host.has_namespaces() {
+            replaced_files =
+                policy.replaced_files(home.as_ref().map_or(&policy.caller.home, |it| &it.dir));
         }
         let spec = Spec {
             namespaces,
@@ -75,7 +92,16 @@ impl Plan {
             has_terminal: setup.has_terminal,
             is_for_one_command: !setup.is_for_session,
         };
-        Ok(Self { host: host.clone(), spec, intercept, has_gateway })
+        Ok(Self {
+            host: host.clone(),
+            spec,
+            intercept,
+            has_gateway,
+            etc,
+            home,
+            scratch,
+            replaced_files,
+        })
     }
 
     pub fn enforcer(&self, limit: Limit) -> Enforcer {
@@ -85,6 +111,19 @@ impl Plan {
     /// The host directory that stands in for scratch paths without namespaces.
     pub fn scratch_directory(&self) -> Option<&Path> {
         self.spec.scratch_directory.as_deref()
+    }
+
+    /// The directory that a sandbox with no mounts has for its home.
+    pub fn moved_home(&self) -> Option<&Path> {
+        self.home.as_ref().filter(|_| self.spec.namespaces.is_none()).map(|home| &*home.dir)
+    }
+
+    /// Whether the host's real path `path` is in the scratch or the home of such a sandbox.
+    pub fn is_own(&self, path: &Path) -> bool {
+        self.scratch_directory()
+            .into_iter()
+            .chain(self.moved_home())
+            .any(|dir| path.starts_with(dir))
     }
 }
 

@@ -25,6 +25,10 @@ const ATTRIBUTES_BY_PATH: &[Rule] = &[Rule::deny(
 const HIDING_FROM_METERS: &[Rule] =
     &[Rule { calls: "prctl", when: &[Test::is(0, PR_SET_DUMPABLE)], then: Action::Skip }];
 
+/// An option of prctl(2) that no kernel has. It succeeds inside, so that stockade knows where it is.
+pub const IS_INSIDE: c_int = 0x5374_6f63;
+const MARK: Rule = Rule { calls: "prctl", when: &[Test::is(0, IS_INSIDE)], then: Action::Skip };
+
 /// With huge pages, page faults do not bound the peak of memory.
 const HUGE_PAGES: &[Rule] =
     &[Rule { calls: "prctl", when: &[Test::is(0, PR_SET_THP_DISABLE)], then: Action::Skip }];
@@ -77,9 +81,15 @@ pub(super) fn plan(
     if has_limit(Limit::Memory) {
         rules.extend(HUGE_PAGES);
     }
+    rules.push(MARK);
+    let mut allow = numbers(&policy.syscalls.allow)?;
+    // The supervisor's rules narrow it.
+    if rules.iter().any(|rule| rule.calls == "ptrace") {
+        allow.extend(Arch::NATIVE.number("ptrace"));
+    }
     Ok(Seccomp {
         waives_allow_list: policy.waives(Guarantee::Syscalls),
-        allow: numbers(&policy.syscalls.allow)?,
+        allow,
         deny: numbers(&policy.syscalls.deny)?,
         rules,
         notifies_refusals: setup.explain,

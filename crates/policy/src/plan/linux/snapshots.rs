@@ -23,11 +23,13 @@ const TREE: &str = "
     ln -s deploy.sh link";
 
 /// In place of the built-in `system`, whose paths differ from host to host.
-const SYSTEM: &str = "filesystem.optional = { \
+const SYSTEM: &str = "filesystem.home = 'fresh'\n\
+    filesystem.optional = { \
     read = ['~/../system/sbin', '~/../system/etc/passwd'], \
     scratch = ['/dev/shm', '~/.cache'], devices = ['/dev/null'] }";
 
-const POLICIES: [(&str, &str); 8] = [
+const POLICIES: [(&str, &str); 9] = [
+    ("kept", "filesystem = { home = 'mine', read = ['~/data'] }"),
     ("workspace", ""),
     ("strict", "extends = ['strict']"),
     ("git", "extends = ['workspace', 'git']"),
@@ -81,8 +83,8 @@ fn describe_step(step: &Step) -> String {
 }
 
 fn describe(policy: &Policy, root: &Path, host: &Host) -> String {
-    let mut setup = Setup::default();
-    setup.replaced_files.extend(policy.git_excludes());
+    let replaced_files = policy.replaced_files(&policy.caller.home);
+    let mut setup = Setup { replaced_files, ..Setup::default() };
     if policy.discards_writes {
         setup.overlays.insert(policy.cwd.clone(), Overlay { directory: None, mode: 0o755 });
     }

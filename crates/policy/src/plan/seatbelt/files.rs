@@ -27,7 +27,7 @@ pub(crate) fn add(
     for link in files.fixed_links.iter().filter(|link| is_movable(policy, link)) {
         profile.apply("stays-in-place", link)?;
     }
-    add_own_files(profile, surroundings)?;
+    add_own_files(profile, policy, surroundings)?;
     if let Some(allowed) = policy.exec.allow.as_ref().filter(|_| !policy.waives(Guarantee::Files)) {
         profile.heading("Only these programs run.");
         profile.line(r#"(deny process-exec (subpath "/"))"#);
@@ -78,10 +78,19 @@ fn is_movable(policy: &Policy, path: &Path) -> bool {
     policy.files.with(Access::Write).any(|grant| Path::new(&path).starts_with(folded(grant)))
 }
 
-fn add_own_files(profile: &mut Profile, surroundings: &Surroundings) -> Result<()> {
+fn add_own_files(
+    profile: &mut Profile,
+    policy: &Policy,
+    surroundings: &Surroundings,
+) -> Result<()> {
     profile.heading("The sandbox's own files.");
     profile.line(include_str!("own_files.sb").trim_end());
-    if let Some(scratch) = &surroundings.scratch {
+    if let Some(kept) = policy.borrowed_home() {
+        profile.apply("tree-read", &kept.files())?;
+        profile.apply("can-look-up", &kept.files())?;
+    }
+    let kept = policy.written_home().map(|kept| kept.files());
+    for scratch in surroundings.scratch.iter().chain(&kept) {
         for function in ["tree-write", "can-look-up", "stays-in-place", "can-listen", "can-connect"]
         {
             profile.apply(function, scratch)?;

@@ -14,7 +14,7 @@ mod obeyed;
 mod objection;
 mod objects;
 pub(super) mod protect;
-pub(super) mod read;
+pub(crate) mod read;
 mod reader;
 pub mod refs;
 pub mod reftable;

@@ -97,7 +97,10 @@ impl Git {
                 && rustix::fs::access(path, rustix::fs::Access::READ_OK).is_ok()
         });
 
-        let is_moved = xdg != caller.home.join(".config/git") && recorder.reading(&xdg).exists();
+        // A home of the run's own has links to these instead.
+        let is_moved = xdg != caller.home.join(".config/git")
+            && !grants.has_own_home()
+            && recorder.reading(&xdg).exists();
         let mut passed =
             Vec::from_iter(VARIABLES.into_iter().chain(is_moved.then_some("XDG_CONFIG_HOME")));
         if self.signs {

@@ -2,11 +2,15 @@
 
 mod expand;
 mod settle;
+mod toolchains;
 
 use super::caller::Caller;
 use super::files::{Access, Rule};
 use super::globs::{Globber, could_be_opened_up};
-use super::links::WritableTrees;
+use super::home::KeptContents;
+use super::installed::public::Public;
+use super::installed::{Moved, moved_places};
+use super::links::{Suspicion, WritableTrees};
 use super::paths::{Kind, Recorder, Resolved, Resolver, is_glob, is_within};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::profile::{Layer, Origin};
@@ -74,6 +78,12 @@ pub(crate) struct Grants<'a> {
     patterns: Vec<(glob::Pattern, Rule)>,
     /// Paths that no rule may leave more open than this.
     reserved: Vec<Wanted>,
+    /// Links to keep besides those on the way to a grant.
+    links: Vec<(PathBuf, PathBuf)>,
+    pub moved: Vec<Moved>,
+    pub kept: Option<KeptContents>,
+    /// Granted wherever no other rule says anything.
+    pub public: Option<Arc<Public>>,
 }
 
 impl<'a> Grants<'a> {
@@ -92,6 +102,10 @@ impl<'a> Grants<'a> {
             globs: Vec::new(),
             patterns: Vec::new(),
             reserved: Vec::new(),
+            links: Vec::new(),
+            moved: moved_places(caller),
+            kept: None,
+            public: None,
         }
     }
 
@@ -120,10 +134,11 @@ impl<'a> Grants<'a> {
             let optional = key.starts_with("filesystem.optional");
             for (index, entry) in entries.iter().enumerate() {
                 let origin = layer.origin(key, index, entry);
-                let is_toolchain = access == Access::Read && origin.is_from("system");
-                let real = self.caller.real_home.as_ref().filter(|_| is_toolchain);
-                let real = real.and_then(|home| Some(home.join(entry.strip_prefix("~").ok()?)));
-                for path in self.expand(entry, access, optional, &origin)?.into_iter().chain(real) {
+                if access == Access::Read && origin.is_from("system") && entry.starts_with("~") {
+                    self.add_toolchain(entry, &origin)?;
+                    continue;
+                }
+                for path in self.expand(entry, access, optional, &origin)? {
                     self.add(&path, access, origin.clone(), optional)?;
                 }
                 for (base, glob) in std::mem::take(&mut self.globs) {
@@ -155,6 +170,49 @@ impl<'a> Grants<'a> {
         let mut grants =
             self.wanted.iter().filter(|it| matches!(it.access, Access::Read | Access::Write));
         grants.any(|it| !it.origin.is_built_in() && is_within(dir, &it.at.path))
+    }
+
+    pub(crate) fn has(&mut self, dir: &Path, name: &str) -> bool {
+        self.look_up(&dir.join(name)).is_some_and(|at| at.node.is_some())
+    }
+
+    pub(crate) fn planted_link_on<'b>(
+        &self,
+        at: &'b Resolved,
+        suspicion: Suspicion,
+    ) -> Option<&'b Path> {
+        self.untrusted.planted_link(at, suspicion)
+    }
+
+    pub(crate) fn keep_links(&mut self, links: Vec<(PathBuf, PathBuf)>) {
+        self.links.extend(links);
+    }
+
+    /// Whether the real path `path` is in some grant.
+    pub(crate) fn shows(&self, path: &Path) -> bool {
+        let mut grants =
+            self.wanted.iter().filter(|it| matches!(it.access, Access::Read | Access::Write));
+        grants.any(|it| is_within(path, &it.at.path))
+    }
+
+    /// Makes the home scratch, unless a rule gives or denies the host's. Returns the default
+    /// scratch paths in it, which are then only directories.
+    pub(crate) fn add_home(&mut self, origin: &Origin) -> Result<Vec<PathBuf>> {
+        let home = &self.caller.home;
+        if home.parent().is_none() || self.shows(home) || !self.is_unruled(home) {
+            return Ok(Vec::new());
+        }
+        let is_inner = |it: &mut Wanted| {
+            it.access == Access::Scratch
+                && it.origin.is_built_in()
+                && it.at.path.parent() == Some(home)
+        };
+        let inner = Vec::from_iter(self.wanted.extract_if(.., is_inner).map(|it| it.at.path));
+        self.add(home, Access::Scratch, origin.clone(), true).map(|()| inner)
+    }
+
+    pub(crate) fn has_own_home(&self) -> bool {
+        self.wanted.iter().any(|it| it.access == Access::Scratch && it.at.path == self.caller.home)
     }
 
     pub(crate) fn can_write(&self, path: &Path) -> bool {

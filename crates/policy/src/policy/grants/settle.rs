@@ -3,7 +3,7 @@
 use super::{Grants, Wanted};
 use crate::error::{Context, ErrorKind, Result};
 use crate::policy::links::{self, Suspicion};
-use crate::policy::paths::{Recorder, is_within};
+use crate::policy::paths::{Kind, Node, Recorder, is_within};
 use crate::policy::{Access, Files, Rule};
 use crate::profile::Origin;
 use std::path::{Path, PathBuf};
@@ -39,6 +39,8 @@ impl Grants<'_> {
                 return Err(wanted.refusal("is inside a grant, so it must exist; create it"));
             }
         }
+        self.add_public(&mut files);
+        files.links.extend(self.links.drain(..));
         // A link that a run could have made leads only to what is granted anyway.
         for mut wanted in diverted {
             let standing = files.access(&wanted.at.path);
@@ -66,6 +68,27 @@ impl Grants<'_> {
         self.add_empty_directories(&mut files);
         files.patterns.append(&mut self.patterns);
         Ok(files)
+    }
+
+    fn add_public(&self, files: &mut Files) {
+        let Some(public) = &self.public else { return };
+        let origin = Origin::public();
+        for (path, is_directory) in &public.shown {
+            if files.governing(path.as_ref()).is_none() {
+                let kind = if *is_directory { Kind::Directory } else { Kind::File };
+                // Its identity is never asked for, and looking it up would slow every launch.
+                let node = Some(Node { kind, device: 0, inode: 0, birth: 0, stamp: 0 });
+                files.rules.insert(
+                    path.into(),
+                    Rule { access: Access::Read, origin: origin.clone(), node },
+                );
+            }
+        }
+        for (link, text) in &public.links {
+            if files.governing(link.as_ref()).is_none() {
+                files.links.insert(link.into(), text.into());
+            }
+        }
     }
 
     /// Adds to `files` the restrictions that have been asked for since it was settled.

@@ -6,7 +6,7 @@ pub mod hard_links;
 mod hazards;
 mod listing;
 mod redact;
-pub(super) mod stored;
+pub(crate) mod stored;
 mod survey;
 mod tree;
 pub mod used_profiles;
@@ -14,7 +14,8 @@ pub mod used_profiles;
 pub use covers::{Cover, STAND_IN};
 pub use hazards::{Baseline, HELD, Hazard, Remedy};
 pub use listing::Found;
-pub use redact::{redacted, restored};
+pub(crate) use redact::{has_credentials, has_private_key, redacted_for};
+pub use redact::{redacted, restored, without_url_credentials};
 pub(super) use survey::survey;
 pub use tree::{Finding, Scope, Tree};
 

@@ -5,20 +5,85 @@ use crate::policy::names::NAMES;
 use memchr::memmem;
 use std::ops::Range;
 
+/// In Maven's settings, a credential can have any name inside one of these.
+const SECRET_ELEMENTS: [&str; 3] = ["servers", "proxies", "properties"];
+const PRIVATE_KEY: &[u8] = b"PRIVATE KEY-----";
+
+/// Says whether the run has the variable of this name.
+type IsGiven<'a> = &'a dyn Fn(&str) -> bool;
+
 /// `text` without its credentials, if it has any.
 pub fn redacted(text: &[u8]) -> Option<Vec<u8>> {
-    let kept = Vec::from_iter(lines(text).filter_map(|(_, shown)| shown).flatten());
+    redacted_for(text, &|_| true)
+}
+
+/// The same, and without those that refer to a variable which is not given. Some tools would drop
+/// the whole file for one of those.
+pub fn redacted_for(text: &[u8], is_given: IsGiven) -> Option<Vec<u8>> {
+    let plain = without_secret_elements(text);
+    let kept = Vec::from_iter(lines(&plain, is_given).filter_map(|(_, shown)| shown).flatten());
     (kept != text).then_some(kept)
 }
 
+pub fn has_private_key(text: &[u8]) -> bool {
+    memmem::find(text, PRIVATE_KEY).is_some()
+}
+
+/// Whether `text` has a credential that is in force. Comments are full of examples.
+pub fn has_credentials(text: &[u8]) -> bool {
+    let is_comment = |line: &[u8]| {
+        let marks: [&[u8]; 8] = [b"#", b";", b"%", b"// ", b"*", b"|", b"\" ", b"<!--"];
+        marks.iter().any(|mark| line.trim_ascii_start().starts_with(mark))
+            || memmem::find(line, b"PublicKeyToken=").is_some()
+    };
+    if text.contains(&0) {
+        return has_private_key(text);
+    }
+    // Nearly every line has none of these.
+    let lower = text.to_ascii_lowercase();
+    let marks = NAMES.redact.keys.iter().map(String::as_str).chain(["://"]);
+    let mut lines = marks.flat_map(|mark| memmem::find_iter(&lower, mark)).map(|at| {
+        let start = memchr::memrchr(b'\n', &text[..at]).map_or(0, |it| it + 1);
+        &text[start..memchr::memchr(b'\n', &text[at..]).map_or(text.len(), |it| at + it)]
+    });
+    has_private_key(text) || lines.any(|line| !is_comment(line) && redacted(line).is_some())
+}
+
+/// If `text` is Maven's settings, it without comments and [`SECRET_ELEMENTS`].
+fn without_secret_elements(text: &[u8]) -> Vec<u8> {
+    let mut text = text.to_vec();
+    if memmem::find(&text, b"<settings").is_none() {
+        return text;
+    }
+    let elements = SECRET_ELEMENTS.map(|name| (format!("<{name}"), format!("</{name}>")));
+    for (start, end) in [("<!--".into(), "-->".into())].iter().chain(&elements) {
+        while let Some(from) = memmem::find(&text, start.as_bytes()) {
+            let rest = &text[from..];
+            let empty =
+                memchr::memchr(b'>', rest).filter(|&at| rest[at - 1] == b'/' && end != "-->");
+            let closed = memmem::find(rest, end.as_bytes()).map(|at| at + end.len());
+            text.drain(from..from + empty.map(|at| at + 1).or(closed).unwrap_or(rest.len()));
+        }
+    }
+    text
+}
+
 /// Each line of `text`, and what is shown for it.
-fn lines(text: &[u8]) -> impl Iterator<Item = (&[u8], Option<Vec<u8>>)> {
+fn lines<'a>(
+    text: &'a [u8],
+    is_given: IsGiven<'a>,
+) -> impl Iterator<Item = (&'a [u8], Option<Vec<u8>>)> {
     let mut is_continued = false;
-    text.split_inclusive(|&byte| byte == b'\n').map(move |line| {
-        let shown =
-            if is_continued { None } else { without_settings(without_url_credentials(line)) };
+    text.split_inclusive(|&byte| byte == b'\n').scan(false, move |is_in_key, line| {
+        let is_hidden = is_continued || *is_in_key || has_private_key(line);
+        if has_private_key(line) {
+            *is_in_key = memmem::find(line, b"-----END").is_none();
+        }
+        let shown = (!is_hidden)
+            .then(|| without_settings(stripped_urls(line, is_given), is_given))
+            .flatten();
         is_continued = shown.is_none() && line.trim_ascii_end().ends_with(b"\\");
-        (line, shown)
+        Some((line, shown))
     })
 }
 
@@ -28,7 +93,7 @@ pub fn restored(real: &[u8], edited: &[u8]) -> Vec<u8> {
     let is_header = |line: &[u8]| line.trim_ascii_start().starts_with(b"[");
     let mut known = Vec::new();
     let mut section = Vec::new();
-    for (line, shown) in lines(real) {
+    for (line, shown) in lines(real, &|_| true) {
         if let Some(header) = shown.as_ref().filter(|it| is_header(it)) {
             section = header.clone();
         }
@@ -56,37 +121,46 @@ pub fn restored(real: &[u8], edited: &[u8]) -> Vec<u8> {
 }
 
 /// A reference to a variable is no secret, and the run may have been given that variable.
-fn is_reference(value: &[u8]) -> bool {
+fn is_reference(value: &[u8], is_given: IsGiven) -> bool {
     let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-".contains(byte);
-    match value {
-        [b'$', b'{', name @ .., b'}'] | [b'%', name @ .., b'%'] => name.iter().all(is_name),
-        [b'$', name @ ..] => name.iter().all(|byte| byte.is_ascii_uppercase() || *byte == b'_'),
-        _ => false,
-    }
+    let name = match value {
+        [b'$', b'{', name @ .., b'}'] | [b'%', name @ .., b'%'] if name.iter().all(is_name) => name,
+        [b'$', name @ ..] if name.iter().all(|it| it.is_ascii_uppercase() || *it == b'_') => name,
+        _ => return false,
+    };
+    is_given(&String::from_utf8_lossy(name))
 }
 
-fn without_url_credentials(line: &[u8]) -> Vec<u8> {
+pub fn without_url_credentials(text: &[u8]) -> Vec<u8> {
+    stripped_urls(text, &|_| true)
+}
+
+fn stripped_urls(line: &[u8], is_given: IsGiven) -> Vec<u8> {
+    let is_reference = |value| is_reference(value, is_given);
     let mut kept = Vec::new();
     let mut rest = line;
     while let Some(at) = memmem::find(rest, b"://") {
         let (before, after) = rest.split_at(at + 3);
         kept.extend(before);
         let end = after.iter().position(|byte| b" \t\r\n\"'".contains(byte)).unwrap_or(after.len());
+        // Another can follow with only a comma between.
+        let end = memmem::find(&after[..end], b"://").unwrap_or(end);
         let (mut url, after) = after.split_at(end);
         let authority = url.split(|&byte| byte == b'/').next().unwrap_or_default();
         if let Some(at) = memchr::memrchr(b'@', authority) {
             let secret = url[..at].rsplit(|&byte| byte == b':').next().unwrap_or_default();
             // Over HTTP a token often stands as the user's name.
-            let is_login = before.ends_with(b"ssh://") && secret.len() == at;
+            let is_login = kept.ends_with(b"ssh://") && secret.len() == at;
             if !is_login && !is_reference(secret) {
                 url = &url[at + 1..];
             }
         }
         // conda's channels have their token in the path, as `/t/TOKEN/`.
         let mut parts = Vec::from_iter(url.split(|&byte| byte == b'/'));
-        let is_token =
-            |pair: &[&[u8]]| pair[0] == b"t" && pair[1].len() > 8 && !is_reference(pair[1]);
-        if let Some(at) = parts.windows(2).position(is_token) {
+        let token = parts
+            .windows(2)
+            .position(|it| it[0] == b"t" && it[1].len() > 8 && !is_reference(it[1]));
+        if let Some(at) = token {
             parts.drain(at..at + 2);
         }
         kept.extend(parts.join(&b'/'));
@@ -97,8 +171,8 @@ fn without_url_credentials(line: &[u8]) -> Vec<u8> {
 }
 
 /// Gives nothing if the line is itself the setting of a credential.
-fn without_settings(mut line: Vec<u8>) -> Option<Vec<u8>> {
-    while let Some(value) = first_credential(&line) {
+fn without_settings(mut line: Vec<u8>, is_given: IsGiven) -> Option<Vec<u8>> {
+    while let Some(value) = first_credential(&line, is_given) {
         let is_in_table =
             line[..value.start].contains(&b'{') && line.trim_ascii_end().ends_with(b"}");
         if !is_in_table || !b"\"'".contains(&line[value.start - 1]) {
@@ -110,7 +184,7 @@ fn without_settings(mut line: Vec<u8>) -> Option<Vec<u8>> {
 }
 
 /// Where the first value is whose key names a credential.
-fn first_credential(line: &[u8]) -> Option<Range<usize>> {
+fn first_credential(line: &[u8], is_given: IsGiven) -> Option<Range<usize>> {
     let lower = line.to_ascii_lowercase();
     let found = NAMES
         .redact
@@ -120,7 +194,7 @@ fn first_credential(line: &[u8]) -> Option<Range<usize>> {
     let mut values = found.filter_map(|end| value_after(line, end));
     values.find(|value| {
         let value = &line[value.clone()];
-        !matches!(value, b"" | b"true" | b"false") && !is_reference(value)
+        !matches!(value, b"" | b"true" | b"false") && !is_reference(value, is_given)
     })
 }
 
@@ -134,6 +208,7 @@ fn value_after(line: &[u8], end: usize) -> Option<Range<usize>> {
         [b'=' | b':', value @ ..] => value,
         [b'v', b'a', b'l', b'u', b'e', b'=', value @ ..] => value,
         value @ [b'"', ..] if is_first => value,
+        [b'>', value @ ..] if memmem::find(value, b"</").is_some_and(|at| at > 0) => value,
         _ => return None,
     };
     let value = value.trim_ascii_start();
@@ -166,6 +241,16 @@ fn credentials_go_and_settings_stay() {
         ),
         ("- https://example.com/t/ab-123456789/main\n", "- https://example.com/main\n"),
         ("<add key=\"ClearTextPassword\" value=\"S\" />\n", ""),
+        ("a\n-----BEGIN EC PRIVATE KEY-----\nS\n-----END EC PRIVATE KEY-----\nb\n", "a\nb\n"),
+        (
+            "P=https://u:S@example.com,https://S@example.com|off\n",
+            "P=https://example.com,https://example.com|off\n",
+        ),
+        (
+            "<settings><!-- <servers> --><servers>\n<x>S</x></servers><proxies/><mirrors/></settings>",
+            "<settings><mirrors/></settings>",
+        ),
+        ("<a>\n<password>S</password>\n</a>\n", "<a>\n</a>\n"),
         ("BUNDLE_GEMS__EXAMPLE__COM: \"u:S\"\n", ""),
     ] {
         assert_eq!(redacted(text.as_bytes()).as_deref(), Some(expected.as_bytes()), "{text}");

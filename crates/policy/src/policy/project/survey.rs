@@ -9,6 +9,7 @@ use crate::error::{Context, ErrorKind, Result};
 use crate::policy::git::user_config::CONFIG;
 use crate::policy::git::{Git, enclosing_trees, protect::Protector, read};
 use crate::policy::grants::Grants;
+use crate::policy::installed::search_path::ON_PATH;
 use crate::policy::names::{NAMES, is_packaged, name_of};
 use crate::policy::paths::{Kind, Node, is_within};
 use crate::policy::{Access, Files, Rule};
@@ -104,7 +105,13 @@ fn scopes(files: &Files, everything_is_writable: bool) -> Vec<Scope> {
 /// Covers what cannot be searched, and the FIFOs that a read-only mount would leave open to writers.
 fn close_unknowns(grants: &mut Grants, files: &Files, findings: &[Finding]) -> Result<()> {
     for (path, found) in findings.iter().filter(|(path, _)| files.is_readable(path)) {
-        let is_in_writable = || files.writable_roots().any(|root| is_within(path, root));
+        // Landlock lets all that is mounted below these be written.
+        let is_in_writable = || {
+            files
+                .writable_roots()
+                .chain(files.with(Access::Scratch))
+                .any(|root| is_within(path, root))
+        };
         let can_be_entered = || rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
         let (access, reason) = match found {
             Found::Closed if files.rules.get(path).is_some() => continue,
@@ -328,7 +335,16 @@ fn in_unsearched_grants(files: &Files, grants: &Grants) -> Vec<Finding> {
                 false,
             ) == Some(Found::Mixed)
         };
-        if !rule.is_directory()
+        if rule.origin.is_installed() {
+            if rule.is_directory() && named == Path::new(ON_PATH) {
+                found.extend(
+                    listing::shallow(grants.recorder.reading(path))
+                        .into_iter()
+                        .filter(|it| matches!(it.1, Found::Secret | Found::Mixed)),
+                );
+                found.push((path.join(".git/config"), Found::Mixed));
+            }
+        } else if !rule.is_directory()
             && (is_mixed(path)
                 || is_mixed(named)
                 || rule.origin.is_implied_by(CONFIG)

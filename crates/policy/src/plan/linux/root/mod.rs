@@ -4,8 +4,15 @@
 //! masks, and whatever else must cover a path of the host's, are made there and mounted into place. The
 //! last mount, the real `/proc`, hides it.
 
+mod home;
+mod pins;
+
+use super::etc::EtcCopy;
+use super::host::Host;
 use super::landlock::rights_of;
-use crate::plan::Setup;
+use crate::plan::home::{Fixture, HomePlan};
+use crate::plan::{Overlay, Setup};
+use crate::policy::installed::public::ETC;
 use crate::policy::paths::is_within;
 use crate::policy::{Access, GENERATED_FILES, PathMap, Policy, Rule};
 use crate::profile::Guarantee;
@@ -13,10 +20,8 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use stockade_jail::GATEWAY;
-use stockade_jail::spec::{
-    CPath, HOSTNAME, Mode, NEW_ROOT, PINNED_DESCRIPTOR, Rights, Source, Step, c_path,
-};
+use stockade_jail::spec::{CPath, HOSTNAME, Mode, NEW_ROOT, Rights, Source, Step, c_path};
+use stockade_jail::{GATEWAY, PINNED_DESCRIPTOR};
 
 /// Holds a link to a pinned script's descriptor, so that the script keeps its name.
 pub const PINNED_SCRIPTS: &str = "/dev/pinned";
@@ -37,6 +42,16 @@ enum Area {
     Host(Access),
     /// A directory of the tmpfs, at this path relative to the new root.
     Own(PathBuf, Access),
+    /// A kept home. The supervisor makes what is needed in it.
+    Kept,
+}
+
+pub(super) struct Root {
+    pub steps: Vec<Step<'static>>,
+    pub etc: Option<EtcCopy>,
+    pub home: Option<HomePlan>,
+    /// Each scratch path, and where its files are in the tmpfs.
+    pub scratch: Vec<(PathBuf, PathBuf)>,
 }
 
 struct Builder<'a> {
@@ -51,13 +66,18 @@ struct Builder<'a> {
     areas: PathMap<Area>,
     made: foldhash::HashSet<OsString>,
     staged: usize,
+    /// What is to be in the copy of `/etc`, if there is one.
+    copied: Option<Vec<PathBuf>>,
+    pinned: BTreeSet<PathBuf>,
+    fixtures: Vec<(PathBuf, Fixture)>,
+    scratch: Vec<(PathBuf, PathBuf)>,
 }
 
 fn inside(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
 }
 
-pub(crate) fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'static>> {
+pub(super) fn plan(policy: &Policy, setup: &Setup, host: &Host) -> Root {
     let areas = PathMap::from_iter([("/".into(), Area::Own(PathBuf::new(), Access::Empty))]);
     let mut root = Builder {
         policy,
@@ -69,6 +89,10 @@ pub(crate) fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'
         areas,
         made: Default::default(),
         staged: 0,
+        copied: (!host.no_etc_copy && EtcCopy::suits(policy)).then(Vec::new),
+        pinned: BTreeSet::new(),
+        fixtures: Vec::new(),
+        scratch: Vec::new(),
     };
     root.made_steps.push(Step::File { path: c_path("proc/mask"), mode: 0, contents: b"".into() });
     for (path, rule) in policy.files.rules.iter().filter(|(path, _)| path.parent().is_some()) {
@@ -94,21 +118,34 @@ pub(crate) fn steps(policy: &Policy, setup: &Setup, is_root: bool) -> Vec<Step<'
     for (path, contents) in &setup.replaced_files {
         root.add_file(path, contents.clone());
     }
+    for dir in policy.home.directories.iter().filter(|dir| policy.in_own_home(dir).is_some()) {
+        root.add_mount_point(dir, true);
+    }
+    for (path, contents) in &policy.home.seeds {
+        root.add_seed(path, contents.clone());
+    }
     // Scratch and the like have their own mounts by now.
     root.steps.push(Step::SealRoot);
     root.mount(Source::Proc, "proc".as_ref(), Mode::ReadOnly, Rights::empty());
-    if is_root {
+    if host.is_root {
         for name in ROOT_ONLY {
             root.steps.push(bind(c_path("mask"), &Path::new("/proc").join(name), true));
         }
     }
     let mut steps = root.made_steps;
+    let etc = root.copied.zip(policy.public.clone()).map(|(copied, public)| {
+        let made = steps.extract_if(.., |step| step.path().to_bytes().starts_with(b"etc/"));
+        EtcCopy::new(made.collect(), copied, public)
+    });
+    steps.extend(etc.iter().map(|copy| bind(c_path(&copy.dir), ETC.as_ref(), false)));
     steps.extend(root.bulk_read_only);
     steps.push(Step::Seal(Mode::ReadOnly));
     steps.extend(root.bulk_devices);
     steps.push(Step::Seal(Mode::Devices));
     steps.extend(root.steps);
-    steps
+    let home =
+        policy.written_home().map(|kept| HomePlan { dir: kept.files(), fixtures: root.fixtures });
+    Root { steps, etc, home, scratch: root.scratch }
 }
 
 fn bind(source: CPath<'static>, target: &Path, is_optional: bool) -> Step<'static> {
@@ -177,6 +214,7 @@ impl Builder<'_> {
     }
 
     fn add_mount_point(&mut self, path: &Path, is_directory: bool) {
+        self.add_fixture(path, || if is_directory { Fixture::Directory } else { Fixture::File });
         let Some(path) = self.prepare(path).map(c_path) else { return };
         let step = if is_directory {
             Step::Directory { path, mode: 0o755 }
@@ -187,14 +225,31 @@ impl Builder<'_> {
     }
 
     fn add_rule(&mut self, path: &Path, rule: &Rule) {
-        let (area, &(Area::Host(above) | Area::Own(_, above))) = self.area_of(path);
-        let is_on_root = area.as_os_str() == "/";
+        let (top, area) = self.area_of(path);
+        let (above, is_in_tmpfs) = match *area {
+            Area::Host(access) => (access, false),
+            Area::Own(_, access) => (access, true),
+            Area::Kept => (Access::Scratch, false),
+        };
+        let is_on_root = top.as_os_str() == "/";
+        let policy = self.policy;
+        if path == policy.caller.home
+            && let Some(kept) = policy.written_home().or_else(|| policy.borrowed_home())
+        {
+            return self.add_kept_home(path, &kept.files());
+        }
+        if above == Access::Scratch {
+            self.pin_way_through_scratch(path);
+        }
         let is_read_only = |access| matches!(access, Access::Read | Access::Protect);
         match rule.access {
             Access::Deny if !above.shows_host() => return,
             access if access == above && access.shows_host() => return,
             access if is_read_only(access) && is_read_only(above) => return,
-            Access::Scratch if is_on_root => return self.add_scratch_in_place(path),
+            Access::Scratch if is_on_root || above == Access::Scratch && is_in_tmpfs => {
+                return self.add_scratch_in_place(path);
+            }
+            Access::Read if is_on_root && self.add_without_mount(path, rule) => return,
             Access::Mask if !above.shows_host() => {
                 return self.add_file(path, self.policy.stand_in(path));
             }
@@ -214,7 +269,11 @@ impl Builder<'_> {
         let (source, mode) = match rule.access {
             Access::Empty if above == Access::Empty => return,
             Access::Empty => own(self, 0o755, Mode::ReadOnly),
-            Access::Scratch => own(self, 0o1777, Mode::Writable),
+            Access::Scratch => {
+                let mount = own(self, self.scratch_mode(path), Mode::Writable);
+                self.scratch.push((path.into(), Path::new("proc").join(self.staged.to_string())));
+                mount
+            }
             Access::Deny if rule.is_directory() => {
                 let has_way_through =
                     self.policy.files.below(path).any(|it| it.1.access != Access::Deny);
@@ -246,19 +305,49 @@ impl Builder<'_> {
         }
     }
 
-    /// A directory of the root, mounted on itself so that it stays writable when the root is sealed.
+    /// Returns whether the read-only `path` needs no mount: it is in the copy of `/etc`, or it is to
+    /// have other contents.
+    fn add_without_mount(&mut self, path: &Path, rule: &Rule) -> bool {
+        if self.setup.replaced_files.iter().any(|(replaced, _)| replaced == path) {
+            return true;
+        }
+        let is_public = || self.policy.public.as_ref().is_some_and(|it| it.has_in_etc(path));
+        let is_copied = self.copied.is_some()
+            && is_within(path, ETC.as_ref())
+            && (rule.origin.is_public() || rule.origin.is_built_in() && is_public());
+        if is_copied {
+            self.prepare(path);
+            self.copied.get_or_insert_default().push(path.into());
+            self.areas.insert(path.into(), Area::Host(Access::Read));
+        }
+        is_copied
+    }
+
+    /// ssh and GnuPG mistrust a home that everyone may write.
+    fn scratch_mode(&self, path: &Path) -> u32 {
+        if path == self.policy.caller.home { 0o700 } else { 0o1777 }
+    }
+
+    /// It is mounted on itself, so that it stays writable when the root is sealed.
     fn add_scratch_in_place(&mut self, path: &Path) {
         let Some(made) = self.prepare(path) else { return };
-        self.made_steps.push(Step::Directory { path: c_path(&made), mode: 0o1777 });
+        self.made_steps
+            .push(Step::Directory { path: c_path(&made), mode: self.scratch_mode(path) });
         self.steps.push(bind(while_building(path), path, false));
+        self.scratch.push((path.into(), made.clone()));
         self.areas.insert(path.into(), Area::Own(made, Access::Scratch));
     }
 
     /// The host's directory, or a copy-on-write view of it.
     fn writable(&mut self, path: &Path) -> Source<'static> {
-        let Some(overlay) = self.setup.overlays.get(path) else {
-            return Source::Host(c_path(path));
-        };
+        match self.setup.overlays.get(path) {
+            Some(overlay) => self.overlay(path, overlay).0,
+            None => Source::Host(c_path(path)),
+        }
+    }
+
+    /// Also returns where the layer's files are.
+    fn overlay(&mut self, path: &Path, overlay: &Overlay) -> (Source<'static>, PathBuf) {
         let (_, lower) = self.staging_directory(0o700);
         let (_, upper) = self.staging_directory(0o700);
         // Mounted under short names, so that no path of the user's is spliced into an option.
@@ -273,45 +362,8 @@ impl Builder<'_> {
             })),
         }
         let new_root = Path::new(NEW_ROOT.to_str().unwrap_or_default());
-        Source::Overlay(
-            [lower, upper.join("upper"), upper.join("work")].map(|it| c_path(new_root.join(it))),
-        )
-    }
-
-    /// Keeps the directories and links that lead to narrower rules in `grant` from being renamed.
-    ///
-    /// A name that is a mount point anywhere in the namespace cannot be renamed or removed. Making
-    /// it one in a hidden second view leaves the visible one whole, so renames across it still work.
-    fn pin_ancestors(&mut self, grant: &Path) {
-        let files = &self.policy.files;
-        let links = files.fixed_links.iter().filter(|link| link.starts_with(grant));
-        let narrower = files.below(grant).filter(|(_, rule)| rule.access != Access::Write);
-        let is_in_grant = |path: &&Path| {
-            *path != grant
-                && path
-                    .ancestors()
-                    .take_while(|it| it.starts_with(grant))
-                    .all(|it| files.is_writable(it))
-        };
-        let parents =
-            narrower.map(|it| it.0).chain(links.clone()).flat_map(|it| it.ancestors().skip(1));
-        let parents: BTreeSet<&Path> =
-            parents.filter(|it| it.starts_with(grant)).filter(is_in_grant).collect();
-        let links: Vec<&Path> = links.map(PathBuf::as_path).filter(is_in_grant).collect();
-        if parents.is_empty() && links.is_empty() {
-            return;
-        }
-        let (cover, _) = self.staging_directory(0);
-        let (_, view) = self.staging_directory(0);
-        let built = Source::Staging(c_path(Path::new("..").join(inside(grant))));
-        self.mount(built, &view, Mode::ReadOnly, Rights::empty());
-        let links = links.into_iter().map(|link| (link, Source::Staging(c_path("mask"))));
-        // Children first: a covered directory cannot be entered.
-        let parents = parents.into_iter().rev().map(|dir| (dir, cover.clone()));
-        for (path, cover) in links.chain(parents) {
-            let target = view.join(path.strip_prefix(grant).unwrap_or(path));
-            self.mount(cover, &target, Mode::ReadOnly, Rights::empty());
-        }
+        let parts = [lower, upper.join("upper"), upper.join("work")];
+        (Source::Overlay(parts.map(|it| c_path(new_root.join(it)))), upper.join("upper"))
     }
 
     fn add_git_places(&mut self) {
@@ -360,12 +412,22 @@ impl Builder<'_> {
     fn add_link(&mut self, path: &Path, target: &Path) {
         let is_generated = !self.policy.waives(Guarantee::Network)
             && GENERATED_FILES.iter().any(|it| path.as_os_str() == *it);
-        if !is_generated && let Some(path) = self.prepare(path) {
+        if is_generated || self.add_fixture(path, || Fixture::Link(target.into())) {
+            return;
+        }
+        if let Some(path) = self.prepare(path) {
             self.made_steps.push(Step::Link { path: c_path(path), target: c_path(target) });
         }
     }
 
     fn add_file(&mut self, path: &Path, contents: Vec<u8>) {
+        let is_copy = self.policy.files.redacted.contains_key(path);
+        if self.add_fixture(path, || {
+            if is_copy { Fixture::Copy(contents.clone()) } else { Fixture::File }
+        }) && is_copy
+        {
+            return;
+        }
         if let Some(path) = self.prepare(path) {
             let contents = contents.into();
             return self.made_steps.push(Step::File { path: c_path(path), mode: 0o644, contents });
