@@ -1,4 +1,4 @@
-"""Coding agents' real command lines edit, test and commit, against a mock API, with only `-p NAME`."""
+"""Real coding agents edit, test and commit, against a mock API, with only `-p NAME`."""
 
 import json
 import threading

@@ -1,4 +1,4 @@
-"""A project for each package manager, against a local index, with no flags after `stockade init`."""
+"""Each package manager installs from a local index, with no flags after `stockade init`."""
 
 import json
 from functools import partial
@@ -21,11 +21,13 @@ class Project(NamedTuple):
 
 
 def python_projects(url: str) -> dict[str, Project]:
-    project = f"[project]\nname = 'a'\nversion = '1'\nrequires-python = '>=3.9'\ndependencies = {PACKAGES}\n"
+    project = "[project]\nname = 'a'\nversion = '1'\nrequires-python = '>=3.9'\n"
+    project += f"dependencies = {PACKAGES}\n"
     use = "python -c 'import pkg7; print(pkg7.NAME)'"
     # pip keeps nothing from a plain HTTP host that it has not been told to trust.
     pip_conf = f"[global]\nindex-url = {url}/simple\ntrusted-host = 127.0.0.1\n"
-    source = f"[tool.poetry]\npackage-mode = false\n[[tool.poetry.source]]\nname = 'a'\nurl = '{url}/simple/'\n"
+    source = "[tool.poetry]\npackage-mode = false\n"
+    source += f"[[tool.poetry.source]]\nname = 'a'\nurl = '{url}/simple/'\n"
     return {
         "pip": Project(
             {"~/.config/pip/pip.conf": pip_conf, "requirements.txt": "\n".join(PACKAGES)},
@@ -69,7 +71,8 @@ def node_projects(url: str) -> dict[str, Project]:
 def compiled_projects(url: str) -> dict[str, Project]:
     few = PACKAGES[:8]
     cargo = {
-        "~/.cargo/config.toml": f"source.crates-io.replace-with = 'a'\nsource.a.registry = 'sparse+{url}/cargo/'\n",
+        "~/.cargo/config.toml": "source.crates-io.replace-with = 'a'\n"
+        f"source.a.registry = 'sparse+{url}/cargo/'\n",
         "Cargo.toml": "[package]\nname = 'a'\nedition = '2021'\n[dependencies]\n"
         + "".join(f"{it} = '1'\n" for it in few),
         "src/main.rs": 'fn main() { println!("{}", pkg7::NAME) }',
@@ -77,19 +80,22 @@ def compiled_projects(url: str) -> dict[str, Project]:
     go = {
         "~/.config/go/env": f"GOPROXY={url}/go\nGOSUMDB=off\nGOFLAGS=-mod=mod\n",
         "go.mod": "module a\n" + "".join(f"require example.com/{it} v1.0.0\n" for it in few),
-        "a.go": 'package main\nimport ("fmt"; "example.com/pkg7")\nfunc main() { fmt.Println(pkg7.Name) }\n',
+        "a.go": 'package main\nimport ("fmt"; "example.com/pkg7")\n'
+        "func main() { fmt.Println(pkg7.Name) }\n",
     }
     plugin = "org.apache.maven.plugins:maven-compiler-plugin"
     versions = (MAVEN_REPOSITORY / "org/apache/maven/plugins/maven-compiler-plugin").glob("*")
+    version = max((it.name for it in versions), default="")
     mirror = f"<mirror><id>a</id><mirrorOf>*</mirrorOf><url>{url}/maven</url></mirror>"
     maven = {
         "~/.m2/settings.xml": f"<settings><mirrors>{mirror}</mirrors></settings>",
         "pom.xml": "<project><modelVersion>4.0.0</modelVersion><groupId>a</groupId>"
         "<artifactId>a</artifactId><version>1</version></project>",
-        "src/main/java/A.java": "class A { public static void main(String[] a) { System.out.print(7); } }",
+        "src/main/java/A.java": "class A { public static void main(String[] a) "
+        "{ System.out.print(7); } }",
     }
     # Java takes its home from the account, which outside is not the throw-away one.
-    mvn = f"MAVEN_OPTS=-Duser.home=$HOME mvn -q -B {plugin}:{max((it.name for it in versions), default='')}:compile >&2"
+    mvn = f"MAVEN_OPTS=-Duser.home=$HOME mvn -q -B {plugin}:{version}:compile >&2"
     return {
         "cargo": Project(cargo, "cargo build -q", "target/debug/a", "rm -r target"),
         "go": Project(go, "go build -o a", "./a", "rm a"),
@@ -120,7 +126,8 @@ def compare(name: str, project: Project, index: Index, places: list[Place]) -> i
     times = interleave(
         {"in": partial(install, inside), "out": partial(install, outside)}, ROUNDS, prepare=clean
     )
-    figures = f"(a second install: {times['in'] / times['out']:.2f}x of {times['out']:.0f} ms; goal: 1.1x)"
+    ratio = times["in"] / times["out"]
+    figures = f"(a second install: {ratio:.2f}x of {times['out']:.0f} ms; goal: 1.1x)"
     return report(name, f"{index.downloads} downloads" if index.downloads else "", figures)
 
 
