@@ -40,6 +40,8 @@ struct Init<'a> {
     supervisor: BorrowedFd<'a>,
     /// The supervisor's `stat` file, if it is init's job to stop the sandbox when that stops.
     supervisor_stat: Option<OwnedFd>,
+    /// The mount namespace. Opening it later could wait for a supervisor that is waiting for init.
+    mounts: Option<OwnedFd>,
     sigchld: OwnedFd,
     terminal: Option<OwnedFd>,
     /// For a new command's process.
@@ -100,6 +102,7 @@ impl<'a> Init<'a> {
         let memory = clone::pages(STACK + 2 * MAX_BODY).during(Phase::Process)?;
         let (stack, buffer) = memory.split_at_mut(STACK);
         let mut fds = setup::enter_namespaces(forked)?;
+        let mounts = forked.has_namespaces.then(|| setup::open_if_there(c"/proc/self/ns/mnt"));
         let Received { config, ruleset, supervisor_stat } =
             receive_config(control, supervisor).during(Phase::Process)?;
         let terminal =
@@ -114,6 +117,7 @@ impl<'a> Init<'a> {
             control,
             supervisor,
             supervisor_stat: supervisor_stat.filter(|_| forked.has_namespaces),
+            mounts: mounts.flatten(),
             sigchld,
             terminal,
             stack,
@@ -219,15 +223,9 @@ impl<'a> Init<'a> {
                 }
             }
             Request::Status => {
-                let mounts =
-                    self.has_pid_namespace.then(|| setup::open_if_there(c"/proc/self/ns/mnt"));
+                let mounts = self.mounts.as_ref().map(AsFd::as_fd);
                 if let Some(reply) = &fds[0] {
-                    let _ = channel::send(
-                        reply,
-                        &self.reaped,
-                        &[mounts.flatten().as_ref().map(AsFd::as_fd)],
-                        &[],
-                    );
+                    let _ = channel::send(reply, &self.reaped, &[mounts], &[]);
                 }
             }
         }
