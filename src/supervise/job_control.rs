@@ -95,12 +95,15 @@ impl Run {
         let mut was_asked = std::mem::take(&mut self.was_asked_to_stop);
         let mut had_keys = false;
         if let Some(terminal) = &mut self.terminal {
-            if signal == SIGTTIN || signal == SIGTTOU {
+            let wants_keys = signal == SIGTTIN || signal == SIGTTOU;
+            if wants_keys {
                 terminal.want_keys();
             }
             had_keys = terminal.is_taking_keys();
             was_asked |= std::mem::take(&mut terminal.was_suspended_by_key);
-            if !had_keys && terminal.claim() && !was_asked || had_keys && self.signals.is_none() {
+            // It may have been given the keys between its stop and this news of it.
+            let is_served = (wants_keys || !had_keys) && terminal.claim();
+            if is_served && !was_asked || had_keys && self.signals.is_none() {
                 return self.resume();
             }
         }
