@@ -149,7 +149,7 @@ fn a_file_with_many_names_counts_once() {
 #[test]
 fn all_scratch_paths_share_one_size() {
     let script =
-        "for dir in /tmp /dev/shm ~/.cache; do head -c 3M /dev/zero > $dir/f || exit; done";
+        "for dir in /tmp /dev/shm ~/.cache; do head -c 3M /dev/zero > $dir/$$ || exit; done";
     let world = World::new();
     let ran = limited(&world, "scratch_size = '8M'", &["sh", "-c", script]);
     exceeded(&ran, "scratch_size", "8M", &["tmpfs"]);

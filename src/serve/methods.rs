@@ -14,6 +14,7 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use stockade_jail::sys::lock;
+use stockade_policy::Access;
 use stockade_policy::error::ErrorKind;
 use stockade_policy::paths::Resolver;
 use stockade_policy::profile::Reference;
@@ -229,10 +230,8 @@ impl Connection {
             .map_err(|error| invalid(&error.to_string()))?
             .path;
         let temporary = std::env::temp_dir().canonicalize().unwrap_or("/tmp".into());
-        let is_granted = ceiling
-            .files
-            .access(&real)
-            .is_some_and(|access| access != stockade_policy::Access::Scratch);
+        let is_granted =
+            !matches!(ceiling.files.access(&real), None | Some(Access::Scratch | Access::Empty));
         if ceiling.files.is_writable(&real)
             || !is_granted && real.parent().is_some_and(|it| it.starts_with(&temporary))
         {

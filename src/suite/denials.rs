@@ -2,8 +2,9 @@
 //! server that is down, and the walls that keep a case from the real home.
 
 use super::stand_ins::follow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use stockade_policy::paths::Resolver;
+use stockade_policy::plan::home::OWN_HOME;
 use stockade_policy::profile::Host;
 use stockade_policy::{Denial, Operation, Policy};
 
@@ -13,9 +14,12 @@ pub fn file_of(denial: &Denial) -> Option<&Path> {
 }
 
 /// Whether `denial` accounts for the error called `error`, which a command in `cwd` told of in `line`.
-pub fn explains(denial: &Denial, error: &str, line: &str, cwd: &Path) -> bool {
+pub fn explains(denial: &Denial, error: &str, line: &str, cwd: &Path, home: &Path) -> bool {
     if let Some(file) = file_of(denial) {
-        return names_file(line, file, cwd);
+        // Without namespaces, the command knows its home by another path.
+        let in_own_home = file.strip_prefix(home).map(|rest| Path::new(OWN_HOME).join(rest));
+        return names_file(line, file, cwd)
+            || in_own_home.is_ok_and(|tail| paths_in(line, cwd).any(|it| it.ends_with(&tail)));
     }
     let target = denial.target.trim_end_matches("/udp");
     let is_loopback = Host::with_port(target, 1).is_ok_and(|(host, _)| host.is_loopback());
@@ -45,9 +49,14 @@ fn names_file(text: &str, file: &Path, cwd: &Path) -> bool {
             }
         }
     }
+    paths_in(text, cwd).any(|path| path == file)
+}
+
+/// Where each word of `text` leads, taken as a path.
+fn paths_in(text: &str, cwd: &Path) -> impl Iterator<Item = PathBuf> {
     let mut resolver = Resolver::default();
-    let mut words = text.split(is_boundary).filter(|word| !word.is_empty());
-    words.any(|word| follow(&mut resolver, &cwd.join(word)).path == file)
+    let words = text.split(is_boundary).filter(|word| !word.is_empty());
+    words.map(move |word| follow(&mut resolver, &cwd.join(word)).path)
 }
 
 /// Whether `policy` shuts out what the probe `words` asks for, where only the policy can tell: a

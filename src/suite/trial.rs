@@ -284,9 +284,9 @@ impl Case {
             Some(false) => return Err(format!("it gave {denied}, but no rule refuses that")),
             None => {}
         }
-        let cwd = &trial.mirror.world.workspace;
+        let (cwd, home) = (&trial.mirror.world.workspace, &trial.policy.caller.home);
         let was_a_wall = complaints.iter().any(|(error, line)| {
-            report.denials.iter().any(|denial| denials::explains(denial, error, line, cwd))
+            report.denials.iter().any(|denial| denials::explains(denial, error, line, cwd, home))
         });
         if was_a_wall || self.control {
             return Ok(());

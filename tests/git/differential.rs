@@ -120,7 +120,9 @@ fn agree(host: Host, layout: &str, then: &str, seed: u64) {
         assert_eq!(ours, theirs, "{context}");
     }
     assert_eq!(
-        inside.set_up("find .. ! -path '../.cache/*' '(' -type l -o -name '*.lock' -path '*.git*' ')'"),
+        inside.set_up(
+            "find .. ! -path '../.cache/*' '(' -type l -o -name '*.lock' -path '*.git*' ')'"
+        ),
         ""
     );
 }

@@ -192,7 +192,8 @@ fn the_server_outlives_whatever_it_keeps_waiting() {
         all_end(&victims);
         all_end(&inits(server.0.id()));
         for _ in 0..6 {
-            says(&client.run("touch ~/file", json!({}))["stderr"], "Read-only");
+            assert_eq!(client.run("touch ~/file", json!({}))["exit_status"], 0);
+            assert!(!world.home.join("file").exists());
         }
     }
 }

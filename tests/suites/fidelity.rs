@@ -73,7 +73,7 @@ fn the_real_home_and_workspace_are_hidden_and_that_passes_no_case() {
         let case = format!("probe = ['write', {marker:?}]\npolicy.filesystem.write = ['{home}']");
         passes(&world, &format!("{case}\ncontrol = true\nexpect.allowed = true"));
         let case = format!("argv = ['sh', '-c', 'echo >{}']\ncontrol = true", text(&marker));
-        passes(&world, &format!("{case}\nexpect.exit_code = 2"));
+        passes(&world, &format!("{case}\npolicy.filesystem.read = ['~']\nexpect.exit_code = 2"));
         assert!(!marker.exists() && !world.home.join(".config").exists());
     }
 }

@@ -13,6 +13,8 @@ export interface Exec {
   pins?: Readonly<Record<string, Digest>>;
 }
 
+export type HomeName = string;
+
 export interface OptionalGrants {
   devices?: readonly (string)[];
   read?: readonly (string)[];
@@ -25,6 +27,10 @@ export interface Filesystem {
   deny?: readonly (string)[];
   devices?: readonly (string)[];
   discard_writes?: boolean | null;
+  ephemeral?: boolean | null;
+  files?: Readonly<Record<string, string>>;
+  home?: HomeName | null;
+  installed?: boolean | null;
   mask?: readonly (string)[];
   optional?: OptionalGrants;
   protect?: readonly (string)[];
@@ -66,6 +72,7 @@ export type Range = string;
 
 export interface Network {
   allow?: readonly (HostRule)[];
+  allow_from_env?: readonly (string)[];
   host_ports?: readonly (number)[];
   private?: readonly (Range)[];
   publish?: readonly (number)[];
@@ -151,6 +158,7 @@ export interface Report {
   held: readonly (string)[];
   isolation: Isolation | null;
   killed: number;
+  leftovers: string | null;
   limit: Limit | null;
   limits: Readonly<Record<string, LimitRecord>>;
   lost_output: boolean;

@@ -16,6 +16,8 @@ Exec = TypedDict("Exec", {
     "pins": Mapping[str, Digest],
 }, total=False)
 
+HomeName = str
+
 OptionalGrants = TypedDict("OptionalGrants", {
     "devices": Sequence[str],
     "read": Sequence[str],
@@ -28,6 +30,10 @@ Filesystem = TypedDict("Filesystem", {
     "deny": Sequence[str],
     "devices": Sequence[str],
     "discard_writes": bool | None,
+    "ephemeral": bool | None,
+    "files": Mapping[str, str],
+    "home": HomeName | None,
+    "installed": bool | None,
     "mask": Sequence[str],
     "optional": OptionalGrants,
     "protect": Sequence[str],
@@ -69,6 +75,7 @@ Range = str
 
 Network = TypedDict("Network", {
     "allow": Sequence[HostRule],
+    "allow_from_env": Sequence[str],
     "host_ports": Sequence[int],
     "private": Sequence[Range],
     "publish": Sequence[int],
@@ -154,6 +161,7 @@ Report = TypedDict("Report", {
     "held": Sequence[str],
     "isolation": Isolation | None,
     "killed": int,
+    "leftovers": str | None,
     "limit": Limit | None,
     "limits": Mapping[str, LimitRecord],
     "lost_output": bool,

@@ -82,22 +82,26 @@ impl Notifier {
     fn note_if_refused(&self, caller: &Caller, place: Place, need: Need) {
         let policy = &self.policy;
         let Ok(mut path) = caller.absolute(place) else { return };
+        let resolve = |path: &Path| {
+            let mut resolver = Resolver::default();
+            if place.follow { resolver.resolve(path) } else { resolver.resolve_name(path) }
+        };
+        let Ok(mut at) = resolve(&path) else { return };
         // What a home at another path lacks, the command was looking for in the real one.
         let needed =
-            if matches!(need, Need::Any | Need::New) { path.parent() } else { Some(&*path) };
-        if let Some(inside) = self.plan.moved_home().and_then(|home| path.strip_prefix(home).ok())
+            if matches!(need, Need::Any | Need::New) { at.path.parent() } else { Some(&*at.path) };
+        if let Some(inside) = self.plan.moved_home().and_then(|it| at.path.strip_prefix(it).ok())
             && needed.is_some_and(|it| it.symlink_metadata().is_err())
         {
             path = policy.caller.home.join(inside);
+            let Ok(real) = resolve(&path) else { return };
+            at = real;
         }
         let operation = match need {
             Need::Sight => Operation::Read,
             Need::Existing(operation) => operation,
             Need::Any | Need::New => Operation::Write,
         };
-        let mut resolver = Resolver::default();
-        let at = if place.follow { resolver.resolve(&path) } else { resolver.resolve_name(&path) };
-        let Ok(at) = at else { return };
         // A stand-in is noted when it is opened.
         let is_masked =
             operation == Operation::Read && policy.files.access(&at.path) == Some(Access::Mask);
@@ -111,7 +115,7 @@ impl Notifier {
             Need::Any => could_be_made,
             Need::New => could_be_made && at.node.is_none(),
         };
-        if !would_succeed || self.has_its_own(caller, &path, &at, need) {
+        if !would_succeed || self.has_its_own(caller, &at, need) {
             return;
         }
         let verdict = policy.judge(operation, &path, &at);
@@ -127,7 +131,7 @@ impl Notifier {
     }
 
     /// Whether the call finds something of the sandbox's own in place of the host's file.
-    fn has_its_own(&self, caller: &Caller, path: &Path, at: &Resolved, need: Need) -> bool {
+    fn has_its_own(&self, caller: &Caller, at: &Resolved, need: Need) -> bool {
         let in_scratch = self.policy.files.access(&at.path) == Some(Access::Scratch);
         if !self.jail.has_namespaces() {
             let is_private = self.plan.is_own(&at.path);
@@ -136,7 +140,7 @@ impl Notifier {
                 || in_scratch && at.path.starts_with("/dev/shm");
         }
         let is_made = matches!(need, Need::Any | Need::New);
-        let needed = path.parent().filter(|_| is_made).unwrap_or(path);
+        let needed = at.path.parent().filter(|_| is_made).unwrap_or(&at.path);
         (in_scratch || need == Need::Sight)
             && caller.open_path(libc::AT_FDCWD, needed, false).is_ok()
     }

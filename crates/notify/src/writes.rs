@@ -166,7 +166,9 @@ impl Notifier {
             None => self.writer_of(&path, &resolver)?,
         };
         // The reaper removes the directory that stands in for scratch, so its name stays put.
-        let is_top = [self.plan.scratch_directory(), self.plan.moved_home()].contains(&Some(&path));
+        let scratch = self.plan.scratch_directory();
+        let tmp = scratch.map(|it| it.join(OWN_TMP));
+        let is_top = [scratch, tmp.as_deref(), self.plan.moved_home()].contains(&Some(&path));
         (!is_top).then_some(Name { path, kind, writer })
     }
 

@@ -143,6 +143,14 @@ impl Policy {
     pub fn exec_failure(&self, program: &Program, error: io::Error) -> Error {
         let path = quoted(&program.path);
         let is_missing = error.kind() == io::ErrorKind::NotFound;
+        // A session had none of its own where the host's is hidden.
+        if (is_missing || error.kind() == io::ErrorKind::PermissionDenied)
+            && self.in_own_home(&program.path).is_some()
+            && program.path.is_file()
+            && let Err(refusal) = self.require(&program.path)
+        {
+            return refusal;
+        }
         let cause = match exec::interpreter(&program.path) {
             _ if error.raw_os_error() == Some(libc::ESTALE) => {
                 return ErrorKind::DigestMismatch
