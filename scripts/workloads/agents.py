@@ -14,13 +14,15 @@ WORK = "sed -i s/-/+/ add.py && python3 -B test_add.py && git commit -qam 'Fix a
 FILES = {
     "add.py": "def add(a, b):\n    return a - b\n",
     "test_add.py": "from add import add\n\nassert add(1, 2) == 3\n",
+    # Given another server, Gemini must be told how to log in, outside too.
+    ".gemini/settings.json": '{"security": {"auth": {"selectedType": "gemini-api-key"}}}',
     "~/.gitconfig": "[user]\nname = Test\nemail = test@example.com\n",
 }
 AGENTS = {
     "claude": "claude -p --allowedTools Bash -- 'Fix add'",
     # It takes its server only from its settings.
-    "codex": "codex exec -c openai_base_url=$OPENAI_BASE_URL 'Fix add'",
-    "gemini": "gemini --yolo --skip-trust -m mock -p 'Fix add'",
+    "codex": "codex exec -m mock -c openai_base_url=$OPENAI_BASE_URL 'Fix add'",
+    "gemini": "GEMINI_CLI_TRUST_WORKSPACE=true gemini --yolo -m mock -p 'Fix add'",
     "opencode": "opencode run -m anthropic/claude-sonnet-4-5 'Fix add'",
 }
 
@@ -67,7 +69,7 @@ def openai(request: Json) -> list[Json]:
         "role": "assistant",
         "content": [{"type": "output_text", "text": "Done."}],
     }
-    if "_call_output" not in json.dumps(request["input"]):
+    if not any(it["type"] == "function_call_output" for it in request["input"]):
         item = {
             "type": "function_call",
             "call_id": "call_1",
@@ -103,6 +105,7 @@ class MockApi(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         # Upgrade Required makes a client give up on WebSockets at once.
+        self.protocol_version = "HTTP/1.1"
         self.send_error(426)
 
     def log_message(self, format: str, *args: object) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 PACKAGES = [f"pkg{number}" for number in range(20)]
 MODULES = 50
-# Maven's own plugins come from Debian's libmaven-compiler-plugin-java.
+# Maven's own plugins come from Debian's libmaven-compiler-plugin-java and junit5.
 MAVEN_REPOSITORY = Path("/usr/share/maven-repo")
 
 
@@ -105,6 +105,9 @@ class Index(ThreadingHTTPServer):
                 for_python(name) | for_node(name, self.url) | for_cargo(name) | for_go(name)
             )
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        """Clients drop the connections that they have kept open."""
 
     def find(self, path: str) -> bytes | None:
         if not path.startswith("/maven/") or ".." in path:
