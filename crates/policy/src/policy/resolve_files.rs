@@ -28,6 +28,8 @@ impl Policy {
         recorder: &Recorder,
     ) -> Result<()> {
         let (caller, cwd) = (self.caller.clone(), self.cwd.clone());
+        let shows_installed = is_on(layers, |it| it.filesystem.installed);
+        let check = shows_installed.then(|| Public::begin_check(caller.cache)).flatten();
         let mut grants = Grants::new(&caller, &cwd, recorder);
         let can_download = self.network.leads_out() || self.waives(Guarantee::Network);
         grants.kept =
@@ -45,8 +47,14 @@ impl Policy {
             grants.keep_links(entered.links);
         }
         self.add_git(&mut grants, layers, request)?;
-        let shows_installed = is_on(layers, |it| it.filesystem.installed);
         self.add_programs(&mut grants, shows_installed)?;
+        if shows_installed {
+            let checked = check.and_then(|thread| thread.join().ok());
+            let public = checked.unwrap_or_else(|| Public::current(caller.cache));
+            recorder.found_public(public.digest);
+            self.public = Some(public);
+            grants.public = self.public.clone();
+        }
         self.add_waived(&mut grants)?;
         let profiles = layers.iter().filter_map(|layer| layer.file.as_ref());
         let profiles = Vec::from_iter(profiles.map(|file| caller.cwd.join(file)));
@@ -117,10 +125,6 @@ impl Policy {
         }
         if shows_installed {
             search_path::grant(grants, &self.search_path)?;
-            let public = Public::current(self.caller.cache);
-            grants.recorder.found_public(public.digest);
-            self.public = Some(public);
-            grants.public = self.public.clone();
         }
         Ok(())
     }

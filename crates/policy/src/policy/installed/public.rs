@@ -16,6 +16,7 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 use stockade_jail::sys::lock;
 
@@ -53,10 +54,17 @@ pub fn stamp_of(meta: &Metadata) -> Stamp {
     (meta.ino(), Node::stamp(meta.ctime(), meta.ctime_nsec()))
 }
 
+static LAST: Mutex<Option<(Instant, Arc<Public>)>> = Mutex::new(None);
+
 impl Public {
+    /// Starts a process's first [`Self::current`], which looks at hundreds of files, on another core.
+    pub(crate) fn begin_check(cache: Cache) -> Option<JoinHandle<Arc<Self>>> {
+        let is_first = LAST.try_lock().is_ok_and(|last| last.is_none());
+        is_first.then(|| std::thread::Builder::new().spawn(move || Self::current(cache)).ok())?
+    }
+
     /// What is public on this host now.
     pub fn current(cache: Cache) -> Arc<Self> {
-        static LAST: Mutex<Option<(Instant, Arc<Public>)>> = Mutex::new(None);
         let mut last = lock(&LAST);
         if let Some((checked, known)) = &*last
             && checked.elapsed() < TRUSTED_FOR

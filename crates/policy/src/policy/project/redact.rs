@@ -2,8 +2,9 @@
 //! YAML and XML, and what is left stays valid.
 
 use crate::policy::names::NAMES;
-use memchr::memmem;
+use memchr::memmem::{self, Finder};
 use std::ops::Range;
+use std::sync::LazyLock;
 
 /// In Maven's settings, a credential can have any name inside one of these.
 const SECRET_ELEMENTS: [&str; 3] = ["servers", "proxies", "properties"];
@@ -185,12 +186,10 @@ fn without_settings(mut line: Vec<u8>, is_given: IsGiven) -> Option<Vec<u8>> {
 
 /// Where the first value is whose key names a credential.
 fn first_credential(line: &[u8], is_given: IsGiven) -> Option<Range<usize>> {
+    static KEYS: LazyLock<Vec<Finder>> =
+        LazyLock::new(|| NAMES.redact.keys.iter().map(Finder::new).collect());
     let lower = line.to_ascii_lowercase();
-    let found = NAMES
-        .redact
-        .keys
-        .iter()
-        .flat_map(|key| memmem::find_iter(&lower, key.as_bytes()).map(|at| at + key.len()));
+    let found = KEYS.iter().flat_map(|key| key.find_iter(&lower).map(|at| at + key.needle().len()));
     let mut values = found.filter_map(|end| value_after(line, end));
     values.find(|value| {
         let value = &line[value.clone()];
