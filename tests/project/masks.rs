@@ -131,6 +131,21 @@ fn programs_still_work_beside_a_mask() {
 }
 
 #[test]
+fn pinned_and_audited_programs_start_beside_a_mask() {
+    for world in TIERS.map(World::on) {
+        world.file(".env", SECRET);
+        world.script("tool", "#!/bin/sh\necho ran");
+        let log = world.outside.join("audit.log");
+        for program in ["./tool", "/bin/echo"] {
+            let digest = world.set_up(&format!("sha256sum < {program} | cut -c -64"));
+            for flags in [["--sha256", &digest], ["--audit", text(&log)]] {
+                assert_eq!(world.run(&flags, &[program, "ran"]).ok(), "ran");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_committed_file_is_shown_until_it_differs() {
     needs!("git");
     for host in TIERS {

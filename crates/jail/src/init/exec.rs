@@ -104,7 +104,8 @@ unsafe fn attach(
 /// Opens the file that was hashed. It is opened here, not by the supervisor, so that
 /// `/proc/self/exe` leads to the sandbox's read-only mount and not to the host's.
 fn open_checked(program: &CStr, wanted: FileIdentity) -> Result<OwnedFd> {
-    let file = open(program, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+    // A supervisor that makes opens for reading cannot see this process's memory before exec.
+    let file = open(program, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let stat = rustix::fs::fstat(&file)?;
     let ctime_ns = crate::sys::nanoseconds(stat.st_ctime, stat.st_ctime_nsec as i64);
     let found = FileIdentity { device: stat.st_dev, inode: stat.st_ino, ctime_ns };
