@@ -176,7 +176,11 @@ impl Watcher {
         self.adopt(hazards);
         let swept = sweep(|| {
             let mut hazards = find(self)?;
-            hazards.retain(|(path, _)| self.is_checked_out(path) == Some(false));
+            // The host may have been half-way through saving one.
+            self.adopt(hazards.clone());
+            hazards.retain(|(path, _)| {
+                self.condemned.contains(path) && self.is_checked_out(path) == Some(false)
+            });
             Ok(hazards)
         });
         self.condemned.retain(|path| !swept.held.iter().any(|(held, _)| held == path));
