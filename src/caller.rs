@@ -63,6 +63,13 @@ fn prune_cache(dir: &Path) -> io::Result<()> {
 pub fn prepare_host(policy: &Policy) -> Result<bool> {
     let project = &policy.project;
     make_own_files(policy)?;
+    // One that appeared during the run would be in its sight for a moment.
+    let mut has_made_stores = false;
+    for (dir, _) in policy.stores() {
+        if policy.files.is_readable(&dir) && !dir.exists() {
+            has_made_stores |= make_own_directory(&dir).is_ok();
+        }
+    }
     for home in &policy.git.homes {
         let doing = format_args!(
             "cannot make {}, where git's private state is kept; set XDG_STATE_HOME",
@@ -83,7 +90,7 @@ pub fn prepare_host(policy: &Policy) -> Result<bool> {
             )?,
         }
     }
-    Ok(!policy.files.unmade.is_empty() || !shared.is_empty())
+    Ok(has_made_stores || !policy.files.unmade.is_empty() || !shared.is_empty())
 }
 
 fn remember_profiles(profiles: &[PathBuf]) -> io::Result<()> {

@@ -35,7 +35,7 @@ fn each_hint_can_be_pasted_and_then_the_action_succeeds() {
             (["write", text(&new)], "write", "--write"),
             (["exec", text(&tool)], "exec", "--read"),
             (["connect", text(&socket)], "connect", "--socket-path"),
-            (["syscall", "ptrace"], "syscall", "--allow-syscall"),
+            (["syscall", "ptrace"], "syscall", "-p debug"),
         ] {
             let ran = world.run(
                 &["--explain", "--read", STOCKADE],

@@ -163,7 +163,7 @@ impl PolicyFlags {
         let mut told = Vec::new();
         for file in project.iter().flat_map(|it| &it.ignored).filter(|file| !is_given(file)) {
             let note = format!(
-                "{} is ignored, because it is new or has changed; read it, and then run `stockade trust`",
+                "{} is ignored, because it is new or has changed, or a file that it extends has; read it, and then run `stockade trust`",
                 quoted(file)
             );
             tell(DOUBTFUL, &note);

@@ -52,6 +52,12 @@ impl Init {
 }
 
 fn approve(caller: &Caller, file: &Path) -> Result<u8> {
+    #[cfg(target_os = "linux")]
+    if crate::sys::is_inside_stockade() {
+        return Err(ErrorKind::Usage
+            .because("a run cannot approve a profile")
+            .with_fix("run `stockade trust` outside the sandbox"));
+    }
     let (approval, _) = approval_of(file)?;
     let record = approval_file(&caller.state, file);
     let written = make_own_directory(record.parent().unwrap_or(&record))
@@ -72,9 +78,12 @@ pub fn trust(revokes: bool) -> Result<u8> {
             .because(format!("this project has no {PROJECT_PROFILE}; `stockade init` proposes one"))
     })?;
     if !revokes {
-        print::line(plain(
-            stockade_policy::profile::read_text(&file)?.replace("\r\n", "\n").trim_end(),
-        ));
+        for (index, (path, text)) in approval_of(&file)?.1.files().enumerate() {
+            if index > 0 {
+                print::line(format_args!("\n# It extends {}:", quoted(path)));
+            }
+            print::line(plain(text.replace("\r\n", "\n").trim_end()));
+        }
         return approve(&caller, &file);
     }
     match std::fs::remove_file(approval_file(&caller.state, &file)) {

@@ -8,7 +8,6 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 use stockade_policy::Policy;
 use stockade_policy::names::SCRATCH;
 
@@ -52,13 +51,10 @@ struct Search<'a> {
 }
 
 pub fn search(policy: &Policy, wanted: &Wanted, places: &Places) -> Found {
-    let arguments = wanted.argv.iter().skip(1).map(|it| it.as_bytes());
-    let words =
-        arguments.flat_map(|it| it.split(|byte| b" \t\n\"'=;&|<>(),".contains(byte)).chain([it]));
     let mut search = Search {
         policy,
-        words: words.map(|it| Path::new(OsStr::from_bytes(it))).collect(),
-        began: wanted.began.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_secs() as i64),
+        words: wanted.words(),
+        began: wanted.began_seconds(),
         place: 0,
         top: Path::new(""),
         has_mounts: places.has_mounts,
@@ -68,7 +64,7 @@ pub fn search(policy: &Policy, wanted: &Wanted, places: &Places) -> Found {
     for (index, (top, dir)) in places.dirs.iter().enumerate() {
         (search.place, search.top) = (index, top);
         if let Ok(stat) = fs::fstat(dir) {
-            search.enter(dir.as_fd(), ".".as_ref(), &stat, Path::new(""), false);
+            search.enter(dir.as_fd(), ".".as_ref(), &stat, Path::new(""), top.starts_with("/dev"));
         }
     }
     search.found
@@ -138,7 +134,11 @@ impl Search<'_> {
         {
             return self.enter(dir, name, &stat, inside, is_cache || is_made_cache);
         }
-        let is_cache = is_cache || SCRATCH.caches.matches(inside);
+        // A file that was moved here keeps its time.
+        let is_old = (stat.st_mtime as i64) < self.began - 1;
+        let is_named = self.words.iter().any(|word| word.ends_with(name));
+        let is_rescued = is_cache && is_old && is_named;
+        let is_cache = !is_rescued && (is_cache || SCRATCH.caches.matches(inside));
         if self.top == self.policy.caller.home && rule.is_none() && SCRATCH.installs.matches(inside)
         {
             self.found.installed.get_or_insert(path.clone());
@@ -149,8 +149,8 @@ impl Search<'_> {
             if kind.is_file() {
                 open_up(dir, name, &stat, Mode::RUSR);
             }
-            // A file that was moved here keeps its time. One in the place of a grant's link was for the host.
-            let is_moved = (stat.st_mtime as i64) < self.began - 1 || rule.is_some();
+            // One in the place of a grant's link was for the host.
+            let is_moved = is_old || rule.is_some();
             self.found.items.push(Item {
                 meant: self.meant(inside, is_moved),
                 place: self.place,

@@ -9,10 +9,12 @@ pub use replaced::GrantedFiles;
 use crate::job::Places;
 use crate::project::sweep;
 use find::{Found, Item};
-use std::ffi::OsString;
-use std::fs::File;
+use std::ffi::{OsStr, OsString};
+use std::fs::{DirEntry, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 use stockade_policy::Policy;
 use stockade_policy::project::{Baseline, Scope, Tree};
 use stockade_policy::text::quoted;
@@ -24,6 +26,20 @@ const MOST_NAMED: usize = 3;
 pub struct Wanted {
     pub argv: Vec<OsString>,
     pub began: SystemTime,
+}
+
+impl Wanted {
+    /// The arguments, and each word of one that is a script.
+    fn words(&self) -> Vec<&Path> {
+        let is_between = |byte: &u8| b" \t\n\"'=;&|<>(),".contains(byte);
+        let arguments = self.argv.iter().skip(1).map(|it| it.as_bytes());
+        let words = arguments.flat_map(|it| it.split(is_between).chain([it]));
+        words.map(|it| Path::new(OsStr::from_bytes(it))).collect()
+    }
+
+    fn began_seconds(&self) -> i64 {
+        self.began.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_secs() as i64)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -47,6 +63,7 @@ pub fn set_aside(
             quoted(path)
         )
     }));
+    outcome.notes.extend(put_in_kept_home(policy, wanted));
     if items.is_empty() && orphans.is_empty() {
         return outcome;
     }
@@ -91,6 +108,30 @@ pub fn set_aside(
             .push(format!("only the first {} files in scratch were kept", find::MAX_ITEMS));
     }
     outcome
+}
+
+/// Tells of a file that went to a kept home and looks meant for the real one.
+fn put_in_kept_home(policy: &Policy, wanted: &Wanted) -> Option<String> {
+    let kept = policy.written_home()?.files();
+    let (words, began) = (wanted.words(), wanted.began_seconds());
+    let looks_meant = |entry: &DirEntry| {
+        let name = entry.file_name();
+        let is_fixture = || policy.files.rules.get(&policy.caller.home.join(&name)).is_some();
+        let is_named = words.iter().any(|word| word.ends_with(&name));
+        !name.as_bytes().starts_with(b".")
+            && entry.metadata().is_ok_and(|meta| {
+                !meta.is_symlink()
+                    && meta.ctime() >= began
+                    && (is_named || meta.mtime() < began - 1)
+            })
+            && !is_fixture()
+    };
+    let entry = kept.read_dir().ok()?.flatten().find(looks_meant)?;
+    Some(format!(
+        "{} is in the run's kept home, and not in yours: it is at {}",
+        quoted(policy.caller.home.join(entry.file_name())),
+        quoted(entry.path())
+    ))
 }
 
 /// Those of `items` that look meant, in words.

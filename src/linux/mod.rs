@@ -199,9 +199,7 @@ impl SandboxHandle {
         };
         let mut dirs = Vec::new();
         // Init may be taking the mounts down. Until it has, they hide where the files really are.
-        for (path, backing) in
-            self.plan.scratch.iter().filter(|(path, _)| !path.starts_with("/dev"))
-        {
+        for (path, backing) in &self.plan.scratch {
             let mounted = open(path, ResolveFlags::empty());
             dirs.extend(
                 open(backing, ResolveFlags::NO_XDEV).or(mounted).map(|dir| (path.clone(), dir)),

@@ -40,9 +40,7 @@ pub fn has_own_null(policy: &Policy) -> bool {
 
 pub fn decide(fd: &OwnedFd, stat: &Stat, slot: Slot) -> io::Result<Handover> {
     match FileType::from_raw_mode(stat.st_mode) {
-        FileType::Directory => {
-            Err(io::Error::other("one is a directory, which would lead out of the sandbox"))
-        }
+        FileType::Directory => Err(io::Error::other("a directory would lead out of the sandbox")),
         FileType::CharacterDevice if rustix::termios::isatty(fd) => Ok(Handover::Terminal),
         FileType::CharacterDevice
             if has_own_null(slot.policy)

@@ -129,6 +129,7 @@ impl Run {
         let connections = instance.gateway.take_totals();
         if report.exit_code != Some(0)
             && !connections.is_empty()
+            && report.limit.is_none()
             && let Some(file) = instance.policy.settings_without_credentials()
         {
             report.notes.push(format!(

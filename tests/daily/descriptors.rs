@@ -47,7 +47,7 @@ fn others_need_keep_fd() {
 fn one_that_is_kept_gives_no_more_than_its_bytes() {
     for world in TIERS.map(World::on) {
         in_bash(&world, "S --keep-fd 5 -- true 5< ~")
-            .refused(125, "descriptor 5: one is a directory");
+            .refused(125, "descriptor 5: a directory would");
         in_bash(&world, "S --keep-fd 5 -- true").refused(125, "--keep-fd 5");
         let script = "chmod 644 ~/.ssh/id_rsa; S --keep-fd 5 -- sh -c 'chmod 0 /dev/fd/5; echo > /dev/fd/5' 5< ~/.ssh/id_rsa";
         let ran = in_bash(&world, script);

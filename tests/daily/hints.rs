@@ -92,3 +92,16 @@ fn a_32_bit_program_is_named_as_the_cause() {
         world.sh(&[], "./a.out; exit").failed_with("a 32-bit program was started");
     }
 }
+
+#[test]
+fn a_server_on_the_hosts_loopback_is_named() {
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = server.local_addr().unwrap();
+    let (argv, port) =
+        ([STOCKADE, "probe", "connect", &address.to_string()], address.port().to_string());
+    for world in TIERS.map(World::on) {
+        let ran = world.run(&["--explain", "--read", STOCKADE], &argv);
+        assert!(ran.stderr.contains(&format!("--host-port {port}")), "{ran:#?}");
+        world.run(&["--host-port", &port, "--read", STOCKADE], &argv).ok();
+    }
+}

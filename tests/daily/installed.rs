@@ -174,3 +174,15 @@ fn a_run_sees_its_own_processes_in_proc_and_no_other() {
         world.sh(&[], &format!("cat /proc/self/task/../../..{outside}")).failed_with(refusal);
     }
 }
+
+#[test]
+fn a_credential_in_a_query_or_on_a_later_line_stays_out() {
+    let world = World::new();
+    world.file(
+        "../.yarnrc.yml",
+        format!("a:\n  npmAuthIdent: >-\n    {SECRET}\n  npmAuthToken:\n    {SECRET}\n  b: 1\n"),
+    );
+    let (mut command, _) = world.command(&[], &["sh", "-c", "cat ~/.yarnrc.yml; echo $GOPROXY"]);
+    command.env("GOPROXY", format!("https://example.com/?a=1&access_token={SECRET}"));
+    assert_eq!(Ran::of(&mut command).ok(), "a:\n  b: 1\nhttps://example.com/?a=1");
+}

@@ -123,3 +123,34 @@ fn what_is_written_to_a_file_that_the_host_has_replaced_is_kept() {
         assert_eq!(world.read(&state), "new\nmore\n");
     }
 }
+
+#[test]
+fn a_file_that_is_moved_into_a_cache_is_kept_too() {
+    for world in TIERS.map(World::on) {
+        for cache in ["~/.cache", "/dev/shm"] {
+            world.set_up("mkdir data; echo mine > data/f; touch -d 2001-01-01 data data/f");
+            let ran = world.sh(&[], &format!("mv data {cache}/"));
+            assert!(ran.stderr.contains("there is a copy"), "{ran:#?}");
+            let dir = ran.report["leftovers"].as_str().unwrap();
+            assert_eq!(world.set_up(&format!("cat $(find {dir} -name f)")), "mine");
+        }
+    }
+}
+
+#[test]
+fn a_file_that_is_moved_into_a_kept_home_is_named() {
+    for world in TIERS.map(World::on) {
+        world.file("notes", "mine");
+        let ran = world.sh(&["--home", "project"], "mv notes ~/notes");
+        let (_, place) = ran.stderr.trim_end().split_once("it is at ").unwrap();
+        assert_eq!(world.set_up(&format!("cat {place}")), "mine");
+    }
+}
+
+#[test]
+fn the_first_ones_are_kept_when_the_home_is_granted() {
+    let world = World::new();
+    let ran = world.sh(&["--write", "~"], "echo x > /tmp/f");
+    ran.ok();
+    assert!(kept(&ran, "/tmp/f").exists());
+}

@@ -113,7 +113,7 @@ fn init_takes_the_hosts_from_the_users_settings_and_the_lock_files() {
         r#"{ allow = ["10.1.2.3:8081", "packages.example.com:443"], host_ports = [3141], private = ["10.1.2.3"] }"#
     );
     Ran::of(&mut world.stockade(&["why", "connect", "packages.example.com"])).ok();
-    assert_eq!(world.sh(&[], "echo 1 > ~/f").stderr + world.sh(&[], "cat ~/f").ok(), "1");
+    assert_eq!(world.sh(&[], "echo 1 > ~/.f").stderr + world.sh(&[], "cat ~/.f").ok(), "1");
     Ran::of(&mut world.stockade(&["init"])).refused(125, "exists");
     Ran::of(world.stockade(&["init"]).current_dir(&world.home)).refused(125, text(&world.home));
 }

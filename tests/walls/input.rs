@@ -31,7 +31,7 @@ fn a_file_given_as_input_cannot_be_changed_through_its_descriptor() {
         }
         let mut command = world.command(&[], &["true"]).0;
         Ran::of(command.stdin(std::fs::File::open(&world.home).unwrap()))
-            .refused(125, "is a directory");
+            .refused(125, "a directory would");
     }
 }
 

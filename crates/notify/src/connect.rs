@@ -141,6 +141,7 @@ impl Notifier {
             let is_other_loopback =
                 matches!(ip, IpAddr::V4(ip) if ip.is_loopback() && ip != Ipv4Addr::LOCALHOST);
             if !self.intercepts(Intercept::IP) {
+                self.note_hosts_port(caller, &host, port);
                 return Ok(None);
             }
             return match self.sockets.own.port_owner(port) {

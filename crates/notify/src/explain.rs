@@ -3,11 +3,14 @@
 use super::Notifier;
 use super::caller::Caller;
 use super::decode::{FileCall, Place, is_writing};
+use super::own_sockets::tcp_listeners;
 use rustix::fs::OFlags;
 use std::path::Path;
 use stockade_jail::procfs;
 use stockade_jail::seccomp::{Arch, Filter};
 use stockade_policy::paths::{Kind, Resolved, Resolver};
+use stockade_policy::plan::linux::Intercept;
+use stockade_policy::profile::Host;
 use stockade_policy::{Access, Denial, Flag, Operation, Verdict, is_often_probed};
 
 /// Calls that runtimes try, and do without.
@@ -32,19 +35,20 @@ enum Need {
 }
 
 impl Notifier {
-    pub(super) fn note_refused_call(&self, filter: &Filter, number: u32) {
+    pub(super) fn note_refused_call(&self, filter: &Filter, caller: &Caller) {
+        let number = caller.call.number;
         let name = Arch::NATIVE.name(number).unwrap_or_default();
         let target = if name.is_empty() { number.to_string() } else { name.to_owned() };
         let denied_by = self.policy.syscalls.deny.iter().find(|(denied, _)| denied == name);
-        // A little of it is allowed, for leak checks.
-        let is_unlisted = filter.is_unlisted(number) || name == "ptrace";
+        let hint = match name {
+            "ptrace" => Some(Flag::Profile.with("debug")),
+            "clone" | "unshare" if is_a_browser(caller) => Some(Flag::Profile.with("browser")),
+            "" => None,
+            _ => filter.is_unlisted(number).then(|| Flag::AllowSyscall.with(name)),
+        };
         let verdict = match denied_by {
             Some((_, origin)) => Verdict::denied(target, origin, None),
-            None => Verdict::denied(
-                target,
-                "default",
-                (is_unlisted && !name.is_empty()).then(|| Flag::AllowSyscall.with(name)),
-            ),
+            None => Verdict::denied(target, "default", hint),
         };
         let probe = denied_by.is_none() && (name.is_empty() || OPTIONAL_CALLS.contains(&name));
         self.journal.deny(Denial::new(Operation::Syscall, verdict).as_probe(probe));
@@ -153,11 +157,29 @@ impl Notifier {
         }
     }
 
+    /// Nothing refuses the sandbox's own loopback, but a server on the host's was probably meant.
+    pub(super) fn note_hosts_port(&self, caller: &Caller, host: &Host, port: u16) {
+        if self.intercepts(Intercept::EXPLAIN)
+            && tcp_listeners(&caller.proc("net"), port).is_empty()
+            && !tcp_listeners("/proc/net", port).is_empty()
+            && !self.policy.network.publish.iter().any(|it| it.0.get() == port)
+        {
+            let verdict = self.policy.judge_connection(host, port);
+            self.journal.deny(Denial::new(Operation::Connect, verdict));
+        }
+    }
+
     fn note_denial(&self, operation: Operation, verdict: Verdict, path: &Path, only_looks: bool) {
         let is_argument = self.setup.arguments.iter().any(|it| self.policy.cwd.join(it) == path);
         let probe = !is_argument && (only_looks || is_often_probed(operation, &verdict.target));
         self.journal.deny(Denial::new(operation, verdict).as_probe(probe));
     }
+}
+
+/// One that makes a namespace is starting its own sandbox.
+fn is_a_browser(caller: &Caller) -> bool {
+    let name = procfs::read(caller.call.thread, "comm").ok().flatten().unwrap_or_default();
+    ["chrom", "firefox", "msedge", "electron"].iter().any(|it| name.starts_with(it))
 }
 
 /// `git status` tries to lock the index and does without; `git commit` cannot.

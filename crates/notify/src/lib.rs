@@ -143,7 +143,7 @@ impl Notifier {
         if let Some(filter) = &self.filter
             && let Action::Fail(errno) = filter.decide(caller.call.number, &arguments)
         {
-            self.note_refused_call(filter, caller.call.number);
+            self.note_refused_call(filter, caller);
             return Err(Errno::from_raw_os_error(errno));
         }
         let response = match handler.ok_or(Errno::NOSYS)? {

@@ -37,24 +37,14 @@ impl OwnSockets {
     }
 
     pub(crate) fn port_owner(&self, port: u16) -> PortOwner {
-        let suffix = format!(":{port:04X}");
-        let mut owner = PortOwner::Nobody;
-        for table in ["/proc/net/tcp", "/proc/net/tcp6"] {
-            let Ok(table) = File::open(table) else { continue };
-            for row in BufReader::new(table).lines().skip(1).map_while(Result::ok) {
-                let fields: Vec<&str> = row.split_whitespace().collect();
-                // Listeners, whose state is 0A, are listed first.
-                let [_, local, _, "0A", _, _, _, _, _, inode, ..] = fields[..] else { break };
-                if !local.ends_with(&suffix) {
-                    continue;
-                }
-                if !inode.parse().is_ok_and(|inode| self.0.contains(&inode)) {
-                    return PortOwner::Host;
-                }
-                owner = PortOwner::Sandbox;
-            }
+        let listeners = tcp_listeners("/proc/net", port);
+        if listeners.is_empty() {
+            PortOwner::Nobody
+        } else if listeners.iter().all(|inode| self.0.contains(inode)) {
+            PortOwner::Sandbox
+        } else {
+            PortOwner::Host
         }
-        owner
     }
 
     /// Whether the sandbox listens on the abstract `name`, which starts with its NUL.
@@ -74,6 +64,24 @@ impl OwnSockets {
         listeners.retain(|(_, theirs)| theirs == value);
         Ok(!listeners.is_empty() && listeners.iter().all(|(inode, _)| self.0.contains(inode)))
     }
+}
+
+/// The inodes of the sockets that listen on `port`. `net` is a network's directory in `/proc`.
+pub(crate) fn tcp_listeners(net: &str, port: u16) -> Vec<u64> {
+    let suffix = format!(":{port:04X}");
+    let mut inodes = Vec::new();
+    for table in ["tcp", "tcp6"] {
+        let Ok(table) = File::open(format!("{net}/{table}")) else { continue };
+        for row in BufReader::new(table).lines().skip(1).map_while(Result::ok) {
+            let fields: Vec<&str> = row.split_whitespace().collect();
+            // Listeners, whose state is 0A, are listed first.
+            let [_, local, _, "0A", _, _, _, _, _, inode, ..] = fields[..] else { break };
+            if local.ends_with(&suffix) {
+                inodes.push(inode.parse().unwrap_or(0));
+            }
+        }
+    }
+    inodes
 }
 
 /// The inode and device of `file` as `unix_diag` gives them. That device is the filesystem's, which

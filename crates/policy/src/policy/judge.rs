@@ -184,7 +184,11 @@ impl Policy {
             _ if operation == Operation::Exec || self.is_in_an_installation(asked) => {
                 (Flag::Read, installation_of(caller, cwd, asked))
             }
-            _ => (Flag::Read, asked),
+            // One file of a repository is of no use.
+            _ => {
+                let git_dir = asked.ancestors().find(|dir| dir.ends_with(".git"));
+                (Flag::Read, git_dir.and_then(Path::parent).unwrap_or(asked))
+            }
         };
         let is_narrow = self.caller.can_be_workspace(&path.canonicalize().ok()?);
         is_narrow.then(|| flag.with(path))

@@ -142,6 +142,16 @@ impl Policy {
         Ok(())
     }
 
+    /// The directories of stockade's state that no run may read, and what each holds.
+    pub fn stores(&self) -> [(PathBuf, &'static str); 3] {
+        let state = &self.caller.state;
+        [
+            (git::GitHome::parent(state), "other projects' history"),
+            (KeptHome::parent(state), "the kept homes"),
+            (leftovers_directory(state), "what other runs have left"),
+        ]
+    }
+
     fn add_own_files(
         &self,
         grants: &mut Grants,
@@ -151,12 +161,7 @@ impl Policy {
         for path in profiles.iter().chain(&self.own_program).chain(&own_directories()) {
             grants.reserve(path, Access::Protect, OWN_FILES)?;
         }
-        let state = &self.caller.state;
-        for (dir, reason) in [
-            (git::GitHome::parent(state), "other projects' history"),
-            (KeptHome::parent(state), "the kept homes"),
-            (leftovers_directory(state), "what other runs have left"),
-        ] {
+        for (dir, reason) in self.stores() {
             grants.add(&dir, Access::Deny, Origin::implied(reason), false)?;
         }
         for path in &self.exec.named {

@@ -47,10 +47,8 @@ fn digest_line(text: &str) -> String {
 /// file that it extends. The user's own profiles are theirs to change.
 pub fn approval_of(file: &Path) -> Result<(String, Approved)> {
     let layers = flatten(&Reference::NameOrPath(file.into()))?;
-    let own = config_dir();
-    let files =
-        layers.iter().rev().filter(|it| it.file.as_ref().is_some_and(|it| !it.starts_with(&own)));
-    Ok((files.map(|layer| digest_line(layer.text())).collect(), Approved(layers)))
+    let approved = Approved(layers);
+    Ok((approved.files().map(|(_, text)| digest_line(text)).collect(), approved))
 }
 
 /// A file that has not been approved is not parsed.
@@ -87,6 +85,13 @@ impl Project {
 }
 
 impl Approved {
+    /// The path and text of each file that the approval covers, the profile's own first.
+    pub fn files(&self) -> impl Iterator<Item = (&Path, &str)> {
+        let own = config_dir();
+        let files = self.0.iter().rev().filter_map(|it| Some((it.file.as_deref()?, it.text())));
+        files.filter(move |(file, _)| !file.starts_with(&own))
+    }
+
     /// Its relative paths start at the project's root, which is `depth` directories up.
     fn seen_from_below(self, depth: usize) -> Self {
         let up = PathBuf::from_iter(std::iter::repeat_n("..", depth));

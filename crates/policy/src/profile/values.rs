@@ -123,7 +123,7 @@ impl FromStr for HomeName {
             "project" => Ok(Self::Project),
             name if is_name => Ok(Self::Named(name.into())),
             _ => Err(format!(
-                "{text:?} is not a home; write \"fresh\", \"project\", or a name of up to 64 letters, digits and ._-"
+                "{text:?} is not a home; write \"fresh\", \"project\", or a name of up to 64 letters, digits and ._- that starts with a letter or digit"
             )),
         }
     }

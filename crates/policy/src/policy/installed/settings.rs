@@ -175,7 +175,9 @@ impl Policy {
     pub fn settings_without_credentials(&self) -> Option<PathBuf> {
         let has_some = |(entry, path): &(&Path, PathBuf)| {
             let shown = self.files.redacted.get(&self.caller.absolute(entry, Path::new("")));
-            shown.is_some_and(|shown| std::fs::read(path).is_ok_and(|text| text != *shown))
+            // The system's settings for Maven lose only their comments.
+            entry.extension().is_none_or(|it| it != "xml" || entry.starts_with("~"))
+                && shown.is_some_and(|shown| std::fs::read(path).is_ok_and(|text| text != *shown))
         };
         files_of(&self.caller).into_iter().find(has_some).map(|(_, path)| path)
     }

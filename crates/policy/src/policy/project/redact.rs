@@ -75,8 +75,16 @@ fn lines<'a>(
     is_given: IsGiven<'a>,
 ) -> impl Iterator<Item = (&'a [u8], Option<Vec<u8>>)> {
     let mut is_continued = false;
+    // How far a credential's key is indented, while lines that are indented further are its value.
+    let mut key_indent = None;
     text.split_inclusive(|&byte| byte == b'\n').scan(false, move |is_in_key, line| {
-        let is_hidden = is_continued || *is_in_key || has_private_key(line);
+        let indent = line.len() - line.trim_ascii_start().len();
+        key_indent = key_indent.filter(|&key| indent > key);
+        let is_hidden = is_continued || key_indent.is_some() || *is_in_key || has_private_key(line);
+        if !is_hidden && has_value_below(line) {
+            key_indent = Some(indent);
+        }
+        let is_hidden = is_hidden || key_indent.is_some();
         if has_private_key(line) {
             *is_in_key = memmem::find(line, b"-----END").is_none();
         }
@@ -86,6 +94,13 @@ fn lines<'a>(
         is_continued = shown.is_none() && line.trim_ascii_end().ends_with(b"\\");
         Some((line, shown))
     })
+}
+
+/// Whether `line` is a credential's key with a YAML block after it, or with nothing.
+fn has_value_below(line: &[u8]) -> bool {
+    let Some(colon) = memchr::memrchr(b':', line) else { return false };
+    let is_block = line[colon + 1..].trim_ascii().iter().all(|byte| b"|>+-".contains(byte));
+    is_block && first_credential(&[&line[..=colon], b" value"].concat(), &|_| true).is_some()
 }
 
 /// `edited`, which was made from the redacted form of the git config `real`, with the credentials
@@ -137,7 +152,7 @@ pub fn without_url_credentials(text: &[u8]) -> Vec<u8> {
 }
 
 fn stripped_urls(line: &[u8], is_given: IsGiven) -> Vec<u8> {
-    let is_reference = |value| is_reference(value, is_given);
+    let is_reference = |value: &[u8]| is_reference(value, is_given);
     let mut kept = Vec::new();
     let mut rest = line;
     while let Some(at) = memmem::find(rest, b"://") {
@@ -156,6 +171,7 @@ fn stripped_urls(line: &[u8], is_given: IsGiven) -> Vec<u8> {
                 url = &url[at + 1..];
             }
         }
+        let url = without_secret_parameters(url, is_given);
         // conda's channels have their token in the path, as `/t/TOKEN/`.
         let mut parts = Vec::from_iter(url.split(|&byte| byte == b'/'));
         let token = parts
@@ -169,6 +185,16 @@ fn stripped_urls(line: &[u8], is_given: IsGiven) -> Vec<u8> {
     }
     kept.extend(rest);
     kept
+}
+
+fn without_secret_parameters(url: &[u8], is_given: IsGiven) -> Vec<u8> {
+    let Some(at) = memchr::memchr(b'?', url) else { return url.to_vec() };
+    let is_secret = |parameter: &[u8]| {
+        first_credential(parameter, is_given).is_some()
+            || [&b"key="[..], b"sig=", b"auth="].iter().any(|it| parameter.starts_with(it))
+    };
+    let rest = Vec::from_iter(url[at + 1..].split(|&it| it == b'&').filter(|it| !is_secret(it)));
+    [&url[..at + usize::from(!rest.is_empty())], &rest.join(&b'&')].concat()
 }
 
 /// Gives nothing if the line is itself the setting of a credential.
