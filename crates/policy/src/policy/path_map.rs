@@ -34,8 +34,16 @@ impl<T> PathMap<T> {
 
     /// The entry at `path`, or else at the nearest directory above it.
     pub fn nearest(&self, path: &Path) -> Option<(&Path, &T)> {
-        let (path, value) = &self.0[parents(path).find_map(|above| self.position(above).ok())?];
-        Some((path, value))
+        let mut dir = path;
+        loop {
+            // What comes just before a path is the entry that is wanted, or is below that entry.
+            let at = self.position(dir).map_or_else(|at| at.checked_sub(1), Some)?;
+            let (before, value) = &self.0[at];
+            if is_within(dir, before) {
+                return Some((before, value));
+            }
+            dir = parents(dir).skip(1).find(|above| is_within(before, above))?;
+        }
     }
 
     /// The entries strictly below `dir`.
@@ -89,6 +97,15 @@ mod tests {
             let below = paths.iter().filter(|path| *path != dir && path.starts_with(dir));
             assert_eq!(Vec::from_iter(map.below(dir).map(|it| it.0)), Vec::from_iter(below));
             assert_eq!(map.nearest(&dir.join("x/y")).unwrap().0, dir);
+        }
+        for subset in 0..1 << paths.len() {
+            let is_chosen = |(at, _): &(usize, _)| subset >> at & 1 == 1;
+            let map: PathMap<()> =
+                paths.iter().enumerate().filter(is_chosen).map(|it| (it.1.clone(), ())).collect();
+            for path in paths.iter().flat_map(|it| [it.clone(), it.join("x/y")]) {
+                let nearest = path.ancestors().find(|dir| map.get(dir).is_some());
+                assert_eq!(map.nearest(&path).map(|it| it.0), nearest);
+            }
         }
     }
 }

@@ -104,7 +104,9 @@ fn scopes(files: &Files, everything_is_writable: bool) -> Vec<Scope> {
 
 /// Covers what cannot be searched, and the FIFOs that a read-only mount would leave open to writers.
 fn close_unknowns(grants: &mut Grants, files: &Files, findings: &[Finding]) -> Result<()> {
-    for (path, found) in findings.iter().filter(|(path, _)| files.is_readable(path)) {
+    // A build directory has thousands of hard links.
+    let others = findings.iter().filter(|(_, found)| !matches!(found, Found::HardLink { .. }));
+    for (path, found) in others.filter(|(path, _)| files.is_readable(path)) {
         // Landlock lets all that is mounted below these be written.
         let is_in_writable = || {
             files
