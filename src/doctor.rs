@@ -162,8 +162,8 @@ mod linux {
             pattern.push(c);
         }
         let apparmor = format!(
-            "where AppArmor restricts user namespaces, as on Ubuntu 24.04, save this as /etc/apparmor.d/stockade \
-             and run `apparmor_parser -r /etc/apparmor.d/stockade` as root. Keep {} where only root can replace it.\n\
+            "where AppArmor restricts user namespaces, as on Ubuntu 24.04, install stockade's .deb. Or save this as \
+             /etc/apparmor.d/stockade and run `apparmor_parser -r /etc/apparmor.d/stockade` as root. Keep {} where only root can replace it.\n\
              abi <abi/4.0>,\ninclude <tunables/global>\nprofile stockade \"{pattern}\" flags=(unconfined) {{\n  userns,\n}}",
             quoted(&program)
         );

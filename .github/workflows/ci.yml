@@ -8,6 +8,10 @@ on:
 permissions:
   contents: read
 
+# Each new clippy has new warnings, and those are errors here.
+env:
+  RUSTUP_TOOLCHAIN: 1.95.0
+
 jobs:
   linux:
     runs-on: ubuntu-24.04
@@ -16,7 +20,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: rustup toolchain install stable --profile minimal --component clippy,rustfmt
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - name: Run a command on the host as it comes, without namespaces
         run: |
           cargo build --locked
@@ -27,7 +31,23 @@ jobs:
       # Ubuntu withholds capabilities in user namespaces, and the tests cover both kinds of host.
       - name: Allow user namespaces on this throw-away machine
         run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
-      - run: sudo env "PATH=$PATH" "HOME=$HOME" .ci/run
+      - run: sudo env "PATH=$PATH" "HOME=$HOME" "RUSTUP_TOOLCHAIN=$RUSTUP_TOOLCHAIN" .ci/run
+
+  action:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - uses: ./
+        with:
+          suites: examples/suite.toml
+      - name: The package has given it namespaces
+        run: |
+          stockade run --report "$RUNNER_TEMP/report.json" -- true
+          jq --exit-status '.isolation == "namespaces"' "$RUNNER_TEMP/report.json"
 
   macos:
     runs-on: macos-latest
@@ -36,5 +56,5 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: rustup toolchain install stable --profile minimal
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: cargo test --locked --no-fail-fast --lib --test seatbelt --test macos
