@@ -89,10 +89,17 @@ fn explain_nesting(error: Error) -> Error {
 /// Notes what `failure` shows that `host` lacks. Fails if no other plan could help.
 fn learn_from(failure: Failure, plan: &Plan, host: &mut Host) -> Result<()> {
     let cause = refusal::explain(failure, &plan.spec);
+    let is_about_listener = failure.phase == Phase::Seccomp && !host.no_listener;
+    let is_invalid = failure.errno == libc::EINVAL;
+    let sets_pid_max = plan.spec.namespaces.as_ref().is_some_and(|it| it.process_ids.is_some());
     if failure.phase == Phase::Cgroup {
         host.no_cgroup = true;
-    } else if failure.phase == Phase::Seccomp && failure.errno == libc::EBUSY && !host.no_listener {
+    } else if is_about_listener && is_invalid && !host.no_killable_wait {
+        host.no_killable_wait = true;
+    } else if is_about_listener && (is_invalid || failure.errno == libc::EBUSY) {
         host.no_listener = true;
+    } else if sets_pid_max && is_invalid && matches!(failure.phase, Phase::Mount(_)) {
+        host.no_pid_max = true;
     } else if host.has_namespaces() && cause.withholds_namespaces {
         host.no_namespaces = Some(cause.text);
         host.no_cgroup = false;

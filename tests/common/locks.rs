@@ -29,21 +29,24 @@ pub fn always(calls: &[i64]) -> Vec<(i64, Vec<SeccompRule>)> {
     calls.iter().map(|&call| (call, vec![])).collect()
 }
 
+pub fn with_flag(call: i64, argument: u8, flag: u64) -> (i64, Vec<SeccompRule>) {
+    let has_flag = SeccompCondition::new(
+        argument,
+        SeccompCmpArgLen::Dword,
+        SeccompCmpOp::MaskedEq(flag),
+        flag,
+    );
+    (call, vec![SeccompRule::new(vec![has_flag.unwrap()]).unwrap()])
+}
+
 pub fn pretend(host: Host, command: &mut Command) {
     use libc::*;
     match host {
         Host::Native => {}
         Host::Docker => {
-            let new_user = CLONE_NEWUSER as u64;
-            let has_flag = SeccompCondition::new(
-                0,
-                SeccompCmpArgLen::Dword,
-                SeccompCmpOp::MaskedEq(new_user),
-                new_user,
-            );
             let mut calls =
                 always(&[SYS_unshare, SYS_setns, SYS_mount, SYS_fsopen, SYS_pidfd_getfd, SYS_kcmp]);
-            calls.push((SYS_clone, vec![SeccompRule::new(vec![has_flag.unwrap()]).unwrap()]));
+            calls.push(with_flag(SYS_clone, 0, CLONE_NEWUSER as u64));
             fail(command, EPERM, calls);
             fail(command, ENOSYS, always(&[SYS_clone3]));
         }

@@ -50,6 +50,17 @@ fn curl() {
 }
 
 #[test]
+fn a_client_that_ignores_the_proxy() {
+    let lab = lab!("curl", "openssl");
+    let mut world = site(&lab);
+    for host in lab::HOSTS {
+        world.host = host;
+        let script = "curl -fsS --noproxy '*' --cacert ca.pem https://www.example.com/page";
+        works_only_if_allowed(&world, script, "Could not resolve host");
+    }
+}
+
+#[test]
 fn python() {
     let lab = lab!("openssl");
     let script = "SSL_CERT_FILE=ca.pem python3 -c 'from urllib.request import urlopen

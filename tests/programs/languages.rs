@@ -86,13 +86,6 @@ fn python_resolves_localhost() {
 }
 
 #[test]
-fn python_opens_a_pty() {
-    needs!("python3");
-    let program = "import os, pty; a, b = pty.openpty(); os.write(b, b'x'); print(os.read(a, 1))";
-    assert_eq!(World::new().run(&[], &["python3", "-c", program]).ok(), "b'x'");
-}
-
-#[test]
 fn python_makes_and_uses_a_venv() {
     needs!("python3");
     let has_pip = Ran::of(World::new().bare("python3").args(["-c", "import ensurepip"])).code;

@@ -8,4 +8,5 @@ mod output;
 mod files;
 mod host_setup;
 mod languages;
+mod locked_down;
 mod shell;

@@ -5,7 +5,8 @@ use super::Gateway;
 use simple_dns::rdata::{A, RData};
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
 use std::sync::Mutex;
 use stockade_jail::GATEWAY;
 use stockade_jail::sys::lock;
@@ -40,7 +41,23 @@ impl Names {
     }
 }
 
+/// Programs look that up to learn its domain, and not to connect.
+fn is_this_machine(host: &Host) -> bool {
+    rustix::system::uname().nodename().to_bytes().eq_ignore_ascii_case(host.to_string().as_bytes())
+}
+
 impl Gateway {
+    /// Answers the next query on a TCP connection.
+    pub(crate) fn answer_on(&self, mut stream: &TcpStream) -> Option<()> {
+        let mut length = [0; 2];
+        stream.read_exact(&mut length).ok()?;
+        let mut query = vec![0; u16::from_be_bytes(length).into()];
+        stream.read_exact(&mut query).ok()?;
+        let reply = self.answer(&query)?;
+        let length = u16::try_from(reply.len()).ok()?.to_be_bytes();
+        stream.write_all(&[&length, &reply[..]].concat()).ok()
+    }
+
     /// The answer to one datagram, if it is a query.
     pub fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
         let query = Packet::parse(query).ok().filter(|it| !it.has_flags(PacketFlag::RESPONSE))?;
@@ -74,6 +91,7 @@ impl Gateway {
             }
             (Some(host), _) if is_named(&host) => {}
             (host, kind) => {
+                let host = host.filter(|it| !is_this_machine(it));
                 if let (Some(host), QTYPE::TYPE(TYPE::A | TYPE::AAAA)) = (host, kind) {
                     let hint = Flag::AllowHost.with(host.to_string());
                     self.deny(Verdict::denied(host.to_string(), "default", Some(hint)));

@@ -50,6 +50,8 @@ pub enum Route {
     To(Host, u16),
     /// It will say so itself, in HTTP.
     Proxy,
+    /// It asks for names.
+    Resolver,
     /// It came from the host to this published port, and this is the host's end.
     Published(u16, Arc<TcpStream>),
 }
@@ -238,6 +240,10 @@ impl Gateway {
                 link.begin(format!("published:{port}"), &[]);
                 link.connect(Arc::into_inner(outside)?);
                 return link.relay(&self.threads, || Some(Vec::new()));
+            }
+            Route::Resolver => {
+                while self.answer_on(&link.inside).is_some() {}
+                return Some(());
             }
             Route::To(host, port) => (host, port, None),
             Route::Proxy => {

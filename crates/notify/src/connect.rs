@@ -26,6 +26,7 @@ use stockade_policy::{Denial, Operation, Verdict};
 
 /// Connections that may be waiting, each on a thread of the supervisor's.
 pub(crate) const MAX_WAITING: usize = 512;
+const DNS_PORT: u16 = 53;
 
 #[derive(Default)]
 pub(crate) struct Sockets {
@@ -129,6 +130,9 @@ impl Notifier {
     ) -> Result<Option<Route>> {
         let (ip, port) = (address.ip(), address.port());
         let is_proxy = address == (GATEWAY, PROXY_PORT).into();
+        if address == (GATEWAY, DNS_PORT).into() && self.intercepts(Intercept::IP) {
+            return Ok(Some(Route::Resolver));
+        }
         let is_local = ip.is_loopback() || ip.is_unspecified();
         let named = match ip {
             IpAddr::V4(ip) => self.gateway.names.host_at(ip),

@@ -19,10 +19,12 @@ mod own_proc;
 mod own_sockets;
 mod processes;
 mod reads;
+mod shared_memory;
 mod staged_renames;
 mod stand_ins;
 mod sys;
 mod table;
+mod terminals;
 mod writes;
 
 pub use table::rules;
@@ -70,6 +72,8 @@ struct Notifier {
     git: git::GitFiles,
     began: SystemTime,
     stand_ins: stand_ins::StandIns,
+    terminals: terminals::Terminals,
+    shared_memory: shared_memory::SharedMemory,
     /// The run has a directory in `/proc` open, so a relative path can lead there.
     has_listed_proc: Cell<bool>,
 }
@@ -124,6 +128,8 @@ impl Notifier {
             git: git::GitFiles::default(),
             began: SystemTime::now(),
             stand_ins,
+            terminals: terminals::Terminals::default(),
+            shared_memory: shared_memory::SharedMemory::default(),
             has_listed_proc: Cell::new(false),
         }
     }
@@ -151,6 +157,9 @@ impl Notifier {
             Handler::MakeSocket => self.make_socket(caller)?,
             Handler::RememberSocket => self.remember_socket(caller),
             Handler::Attach => self.judge_attach(caller)?,
+            Handler::GetSegment => self.shared_memory.get(arguments)?,
+            Handler::AttachSegment => self.shared_memory.attach(arguments)?,
+            Handler::ControlSegment => self.shared_memory.control(arguments)?,
             Handler::MapFile => self.keep_loader_from_running(caller)?,
             Handler::Process(target) => {
                 self.judge_process(target(arguments.map(|it| it as i32)))?
@@ -167,7 +176,9 @@ impl Notifier {
         if let FileCall::Open { at, flags, .. } = call
             && self.intercepts(Intercept::OWN_FILES)
             && !flags.contains(OFlags::PATH)
-            && let Some(response) = self.open_in_proc(caller, at, flags)
+            && let Some(response) = self
+                .open_in_proc(caller, at, flags)
+                .or_else(|| self.open_terminal(caller, at, flags))
         {
             return response.map(Some);
         }

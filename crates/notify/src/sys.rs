@@ -1,7 +1,8 @@
 //! The calls that rustix does not offer safely: seccomp user notification, and a few on memory and sockets.
 #![allow(unsafe_code)]
 
-use rustix::io::{Errno, Result};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, Result, pread, pwrite};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use stockade_jail::seccomp::{Arch, audit_arch};
 use stockade_jail::sys::check;
@@ -27,6 +28,7 @@ pub(crate) enum Response {
     /// is only ever said where the kernel's own walls decide, or where only registers were judged.
     Continue,
     Return(Result<()>),
+    Number(i32),
     /// Return a copy of this descriptor.
     Descriptor {
         fd: OwnedFd,
@@ -119,6 +121,7 @@ impl Listener {
         let (result, flags) = match response {
             Response::Continue => (Ok(0), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Response::Return(result) => (result.map(|()| 0), 0),
+            Response::Number(number) => (Ok(number), 0),
             // Ours must be closed before the caller goes on, or running the file gives ETXTBSY.
             Response::Descriptor { fd, close_on_exec } if is_program_being_written(&fd) => {
                 (self.add_fd(call, fd.as_fd(), Slot::Any, close_on_exec), 0)
@@ -139,7 +142,7 @@ impl Listener {
 }
 
 fn is_program_being_written(fd: &OwnedFd) -> bool {
-    rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.intersects(rustix::fs::OFlags::ACCMODE))
+    rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.intersects(OFlags::ACCMODE))
         && rustix::fs::fstat(fd).is_ok_and(|stat| stat.st_mode & 0o111 != 0)
 }
 
@@ -149,7 +152,17 @@ pub(crate) fn read_memory(thread: i32, address: u64, buffer: &mut [u8]) -> Resul
     let remote = libc::iovec { iov_base: address as *mut _, iov_len: buffer.len() };
     // SAFETY: only `buffer` is written. The other address is not in this process.
     let count = unsafe { libc::process_vm_readv(thread, &local, 1, &remote, 1, 0) };
-    usize::try_from(check(count as i64)?).map_err(|_| Errno::FAULT)
+    match check(count as i64) {
+        Err(Errno::PERM | Errno::NOSYS) => {
+            pread(memory_file(thread, OFlags::RDONLY)?, buffer, address).map_err(|_| Errno::FAULT)
+        }
+        count => usize::try_from(count?).map_err(|_| Errno::FAULT),
+    }
+}
+
+/// Docker 20.10 forbids the calls that copy between processes, and allows this.
+fn memory_file(thread: i32, access: OFlags) -> Result<OwnedFd> {
+    rustix::fs::open(format!("/proc/{thread}/mem"), access | OFlags::CLOEXEC, Mode::empty())
 }
 
 /// Puts what fstat(2) says of `file`, or statx(2) if there is a `mask`, in `thread`'s memory.
@@ -175,7 +188,44 @@ pub(crate) fn describe_to(
         })?;
         libc::process_vm_writev(thread, &local, 1, &remote, 1, 0)
     };
-    if check(written as i64)? == length as i64 { Ok(()) } else { Err(Errno::FAULT) }
+    let written = match check(written as i64) {
+        Err(Errno::PERM | Errno::NOSYS) => {
+            let bytes = Vec::from_iter(result.iter().flat_map(|word| word.to_ne_bytes()));
+            pwrite(memory_file(thread, OFlags::WRONLY)?, &bytes[..length], address).unwrap_or(0)
+        }
+        written => written? as usize,
+    };
+    if written == length { Ok(()) } else { Err(Errno::FAULT) }
+}
+
+/// A System V segment that has no key. It goes with its last user, even if this process is killed.
+pub(crate) struct Segment {
+    id: i32,
+    address: usize,
+}
+
+impl Segment {
+    pub(crate) fn new(bytes: usize) -> Result<Self> {
+        // SAFETY: the kernel chooses the address, and nothing there is ever read or written.
+        unsafe {
+            let id = check(libc::shmget(libc::IPC_PRIVATE, bytes, 0o600))?;
+            let address = check(libc::shmat(id, std::ptr::null(), libc::SHM_RDONLY) as i64);
+            // Linux lets a removed segment be attached for as long as it exists.
+            libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
+            Ok(Self { id, address: address? as usize })
+        }
+    }
+
+    pub(crate) fn id(&self) -> i32 {
+        self.id
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is where it was attached, and nothing points there.
+        unsafe { libc::shmdt(self.address as *const _) };
+    }
 }
 
 /// connect(2) to an address exactly as a process gave it.

@@ -8,7 +8,7 @@ use crate::decode::FileCall::{
 use crate::decode::{Change, Place};
 use libc::*;
 use std::collections::HashMap;
-use stockade_jail::seccomp::allow_list::IPC;
+use stockade_jail::seccomp::allow_list::SEMAPHORES_AND_QUEUES;
 use stockade_jail::seccomp::{Action, Arch, Rule, Test};
 use stockade_policy::plan::linux::{Intercept, OVERFLOW_GID};
 
@@ -19,6 +19,9 @@ pub enum Handler {
     /// Note that the socket is the sandbox's own.
     RememberSocket,
     MapFile,
+    GetSegment,
+    AttachSegment,
+    ControlSegment,
     /// `PTRACE_ATTACH`.
     Attach,
     /// From the call's arguments, its target as kill(2) spells one.
@@ -81,6 +84,7 @@ const ENFORCING: Intercept = UNIX
 
 const SOCK_TYPE_MASK: c_int = 0xf;
 const IS_NOT_STREAM: Test = Test::masked(1, SOCK_TYPE_MASK, SOCK_STREAM).not();
+const IS_NOT_NETLINK: Test = Test::is(0, AF_NETLINK).not();
 const O_WRITING: c_int = O_WRONLY | O_RDWR | O_CREAT | O_TRUNC;
 /// An open with none of these can read a file. Landlock refuses to let a hidden one be written.
 const O_NOT_READING: c_int = O_ACCMODE | O_PATH | O_DIRECTORY;
@@ -108,12 +112,13 @@ const TABLE: &[Row] = &[
     notify(Intercept::CONNECT.union(UNIX).union(IP), "connect", &[], Handler::Connect),
     notify(UNIX.union(READING), "bind", &[], Handler::RememberSocket),
     notify(IP, "listen", &[], Handler::RememberSocket),
-    notify(IP, "socket", &[Test::is(0, AF_UNIX).not()], Handler::MakeSocket),
+    notify(IP, "socket", &[Test::is(0, AF_UNIX).not(), IS_NOT_NETLINK], Handler::MakeSocket),
     // A datagram names its destination in memory, with no `connect` to judge.
     deny(UNIX, "socket socketpair",
         &[Test::is(0, AF_UNIX), IS_NOT_STREAM, Test::masked(1, SOCK_TYPE_MASK, SOCK_SEQPACKET).not()], EACCES),
-    deny(IP, "socket", &[Test::is(0, AF_NETLINK)], EACCES),
-    deny(IP, "socket", &[Test::is(0, AF_UNIX).not(), IS_NOT_STREAM], EACCES),
+    // This kind lists the interfaces. With no capability it changes nothing, and reaches only the kernel.
+    deny(IP, "socket", &[Test::is(0, AF_NETLINK), Test::is(2, NETLINK_ROUTE).not()], EACCES),
+    deny(IP, "socket", &[Test::is(0, AF_UNIX).not(), IS_NOT_NETLINK, IS_NOT_STREAM], EACCES),
     // TCP Fast Open connects as it sends.
     deny(IP, "sendto sendmmsg", &[Test::has_any(3, MSG_FASTOPEN)], EOPNOTSUPP),
     deny(IP, "sendmsg", &[Test::has_any(2, MSG_FASTOPEN)], EOPNOTSUPP),
@@ -198,7 +203,10 @@ const TABLE: &[Row] = &[
     deny(METADATA, "ioctl", &[Test::masked(1, 0xffff, 0x6613)], EPERM),
 
     // Other processes.
-    deny(PROCESSES, IPC, &[], EPERM),
+    notify(PROCESSES, "shmget", &[], Handler::GetSegment),
+    notify(PROCESSES, "shmat", &[], Handler::AttachSegment),
+    notify(PROCESSES, "shmctl", &[], Handler::ControlSegment),
+    deny(PROCESSES, SEMAPHORES_AND_QUEUES, &[], EPERM),
     notify(PROCESSES, "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr",
         &[Test::is(0, 0).not()], Handler::Process(|a| a[0])),
     notify(PROCESSES, "setpriority", &[], Handler::Process(|a| priority_target(a[0], a[1]))),

@@ -76,6 +76,22 @@ pub fn attach(mount: &OwnedFd, target: &OwnedFd) -> Result<()> {
 
 /// An option with an empty value is a flag.
 pub fn new_filesystem(kind: &CStr, options: &[(&CStr, &CStr)]) -> Result<OwnedFd> {
+    new_mount(kind, options, MountAttrFlags::empty())
+}
+
+/// The kernel refuses a `/proc` that treats access times otherwise than the host's does.
+fn new_proc() -> Result<OwnedFd> {
+    // Hides init, whose command line and memory are the caller's.
+    let with = |times| new_mount(c"proc", &[(c"hidepid", c"ptraceable")], times);
+    let mut made = with(MountAttrFlags::MOUNT_ATTR_RELATIME);
+    for times in [MountAttrFlags::MOUNT_ATTR_NOATIME, MountAttrFlags::MOUNT_ATTR_STRICTATIME] {
+        made = made.or_else(|_| with(times));
+        made = made.or_else(|_| with(times | MountAttrFlags::MOUNT_ATTR_NODIRATIME));
+    }
+    made.or_else(|_| with(MountAttrFlags::MOUNT_ATTR_NODIRATIME))
+}
+
+fn new_mount(kind: &CStr, options: &[(&CStr, &CStr)], flags: MountAttrFlags) -> Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for &(key, value) in options {
         if value.is_empty() {
@@ -85,7 +101,7 @@ pub fn new_filesystem(kind: &CStr, options: &[(&CStr, &CStr)]) -> Result<OwnedFd
         }
     }
     fsconfig_create(&context)?;
-    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NOSUID)
+    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags | MountAttrFlags::MOUNT_ATTR_NOSUID)
 }
 
 /// RLIMIT_NPROC does not bind root, so root's sandbox is given only so many process ids.
@@ -158,8 +174,7 @@ impl<'a> NewRoot<'a> {
             ),
             Source::Devpts => new_filesystem(c"devpts", &[(c"ptmxmode", c"666"), (c"max", c"256")]),
             Source::Proc => {
-                // Hides init, whose command line and memory are the caller's.
-                let proc = new_filesystem(c"proc", &[(c"hidepid", c"ptraceable")])?;
+                let proc = new_proc()?;
                 self.pid_max.map_or(Ok(()), |most| limit_processes(proc.as_fd(), most))?;
                 Ok(proc)
             }

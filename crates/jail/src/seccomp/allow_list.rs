@@ -59,7 +59,8 @@ pub const ALLOWED: &[(&str, &str)] = &[
         "socket socketpair bind listen accept accept4 connect shutdown getsockname getpeername \
          getsockopt setsockopt sendto recvfrom sendmsg recvmsg sendmmsg recvmmsg",
     ),
-    ("System V and POSIX IPC, inside the run's IPC namespace", IPC),
+    ("System V shared memory, of the run's own", "shmget shmat shmdt shmctl"),
+    ("other IPC, inside the run's IPC namespace", SEMAPHORES_AND_QUEUES),
     (
         "identity: with no capabilities, a process can only keep the ids it has",
         "getuid geteuid getgid getegid getresuid getresgid getgroups setuid setgid setreuid \
@@ -82,8 +83,8 @@ pub const ALLOWED: &[(&str, &str)] = &[
 pub const METADATA: &str = "chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat utime \
     utimes futimesat utimensat setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr";
 
-pub const IPC: &str = "shmget shmat shmdt shmctl semget semop semtimedop semctl msgget msgsnd \
-    msgrcv msgctl mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr";
+pub const SEMAPHORES_AND_QUEUES: &str = "semget semop semtimedop semctl msgget msgsnd msgrcv \
+    msgctl mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr";
 
 /// What the sandbox's init calls once it is confined. A spec's `deny` of one of these is
 /// applied to the command alone.

@@ -94,7 +94,7 @@ impl Notifier {
             outcome: Err(Errno::NOBUFS),
         };
         let succeeded = self.sockets.diversion.succeeded.clone();
-        if matches!(route, Route::Proxy) {
+        if matches!(route, Route::Proxy | Route::Resolver) {
             held.answer(Ok(()));
             self.gateway.carry(inside, route);
         } else if !flags.contains(OFlags::NONBLOCK) {

@@ -20,8 +20,12 @@ pub struct Host {
     pub no_namespaces: Option<String>,
     /// Zero for none, and for ABI 1, which would forbid every rename across directories.
     pub landlock: u8,
-    /// A container's manager already holds the one seccomp listener that a process can have.
+    /// The kernel has no seccomp listeners, or another program holds the one that a process can have.
     pub no_listener: bool,
+    /// The kernel has refused to hold back signals from a call that the supervisor has received.
+    pub no_killable_wait: bool,
+    /// The kernel has refused so low a `pid_max`. It wants eight ids for each processor.
+    pub no_pid_max: bool,
     /// A cgroup has been tried, and could not be made.
     pub no_cgroup: bool,
     /// A copy of `/etc` has been tried, and could not be made or mounted.

@@ -23,7 +23,8 @@ pub(crate) fn plan(policy: &Policy, host: &Host) -> KernelLimits {
     // The kernel allows one process more than the limit: that one shows that it was exceeded.
     let processes = policy.limit(Limit::Processes).map(|limit| (limit + 1).min(MOST_PROCESSES));
     // RLIMIT_NPROC does not bind root, and before Linux 6.14 `pid_max` is the whole machine's.
-    let uses_pid_max = host.has_namespaces() && host.is_root && host.release >= (6, 14);
+    let uses_pid_max =
+        host.has_namespaces() && host.is_root && host.release >= (6, 14) && !host.no_pid_max;
     let caps_processes = uses_pid_max || host.has_namespaces() && !host.is_root;
     let wants_cgroup = memory_bytes.is_some() || processes.is_some() && !caps_processes;
     let parent = if wants_cgroup && !host.no_cgroup { cgroup::delegated_parent() } else { None };

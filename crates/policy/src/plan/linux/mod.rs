@@ -81,6 +81,9 @@ impl Plan {
             replaced_files =
                 policy.replaced_files(home.as_ref().map_or(&policy.caller.home, |it| &it.dir));
         }
+        if intercept.contains(Intercept::IP) && intercept::has_gateway(policy, setup) {
+            replaced_files.extend(resolver_settings());
+        }
         let spec = Spec {
             namespaces,
             landlock: landlock::plan(policy, host, scratch_directory.as_deref()),
@@ -130,4 +133,12 @@ impl Plan {
 fn new_temporary_path() -> Result<PathBuf> {
     let parent = std::env::temp_dir().canonicalize().or_refuse(ErrorKind::Setup, "TMPDIR")?;
     Ok(parent.join(stockade_jail::unique_name()))
+}
+
+/// Without namespaces the gateway cannot be sent a datagram, so resolvers are told to use TCP.
+fn resolver_settings() -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
+    let path = PathBuf::from("/etc/resolv.conf");
+    let text = format!("nameserver {}\noptions use-vc\n", stockade_jail::GATEWAY);
+    let real = path.canonicalize().ok().filter(|real| *real != path);
+    real.into_iter().chain([path]).map(move |path| (path, text.clone().into()))
 }

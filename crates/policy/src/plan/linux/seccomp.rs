@@ -93,7 +93,7 @@ pub(super) fn plan(
         deny: numbers(&policy.syscalls.deny)?,
         rules,
         notifies_refusals: setup.explain,
-        waits_killably: host.release >= (5, 19),
+        waits_killably: !host.no_killable_wait,
     })
 }
 

@@ -68,7 +68,9 @@ fn check_without_namespaces(policy: &Policy, setup: &Setup, host: &Host, why: &s
 }
 
 fn check_without_listener(policy: &Policy, intercept: Intercept) -> Result<()> {
-    let cause = "it needs a seccomp listener, and an outer sandbox holds the only one";
+    let cause = "it needs a seccomp listener, and this host gives none";
+    let fix = "run stockade outside any sandbox that holds the only one; on WSL2, set networkingMode=nat \
+               in .wslconfig; gVisor has none at all";
     let mut for_network = Intercept::IP;
     for_network.set(Intercept::CONNECT, !intercept.contains(Intercept::EXPLAIN));
     for (guarantee, needs) in [
@@ -79,11 +81,13 @@ fn check_without_listener(policy: &Policy, intercept: Intercept) -> Result<()> {
         (Guarantee::Files, Intercept::LOADER | Intercept::WRITES),
     ] {
         if intercept.intersects(needs) {
-            give_up(policy, guarantee, cause, "run stockade outside that sandbox")?;
+            give_up(policy, guarantee, cause, fix)?;
         }
     }
     if !intercept.is_empty() {
-        return Err(ErrorKind::Unsupported.because(format!("this run cannot be watched: {cause}")));
+        return Err(ErrorKind::Unsupported
+            .because(format!("this run cannot be watched: {cause}."))
+            .with_fix(fix));
     }
     Ok(())
 }

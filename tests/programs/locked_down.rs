@@ -1,0 +1,120 @@
+//! What namespaces would give is there without them too, and leads to nothing of the host's.
+
+use crate::common::{self, Host, Ran, TIERS, World, locks};
+use crate::needs;
+use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
+
+fn python(world: &World, program: &str) -> Ran {
+    world.run(&[], &["python3", "-c", program])
+}
+
+#[test]
+fn new_terminals_work_and_the_hosts_stay_closed() {
+    needs!("python3");
+    let hosts = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
+    unlockpt(&hosts).unwrap();
+    let path = ptsname(&hosts, Vec::new()).unwrap().into_string().unwrap();
+    for world in TIERS.map(World::on) {
+        let program =
+            "import pty; pty.spawn(['sh', '-c', 'test -t 0 && echo a terminal > /dev/tty'])";
+        assert_eq!(python(&world, program).ok(), "a terminal\r");
+        world.denies(&[], &["append", &path], world.by_tier("ENOENT", "EACCES"));
+    }
+}
+
+#[test]
+fn there_can_be_only_so_many_terminals_at_once() {
+    needs!("python3");
+    let program = "import os
+for _ in range(300): [os.close(it) for it in os.openpty()]
+held = []
+try:
+    for _ in range(300): held.append(os.open('/dev/ptmx', os.O_RDWR | os.O_NOCTTY))
+except OSError as error: print(error.strerror)";
+    for world in TIERS.map(World::on) {
+        assert_eq!(python(&world, program).ok(), "No space left on device");
+    }
+}
+
+#[test]
+fn interfaces_can_be_listed_and_other_sockets_cannot() {
+    needs!("python3");
+    for world in TIERS.map(World::on) {
+        assert_eq!(python(&world, "import socket; print(socket.if_nameindex()[0][1])").ok(), "lo");
+    }
+    let diag = "import socket; socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 4)";
+    python(&World::on(Host::Docker), diag).failed_with("Permission denied");
+    python(&World::new(), diag).ok();
+}
+
+const SHARED_MEMORY: &str = "import ctypes, errno, os, subprocess, sys
+c = ctypes.CDLL(None, use_errno=True)
+c.shmat.restype = ctypes.c_void_p
+def error(): return errno.errorcode[ctypes.get_errno()]
+";
+
+#[test]
+fn shared_memory_is_the_runs_own() {
+    needs!("python3");
+    let program = format!(
+        "{SHARED_MEMORY}
+at = c.shmat(c.shmget(77, 64, 0o3600), None, 0)
+if os.fork() == 0:
+    ctypes.memmove(c.shmat(c.shmget(77, 0, 0), None, 0), b'shared', 6)
+    os._exit(0)
+os.wait()
+print(ctypes.string_at(at).decode(), c.shmget(77, 64, 0o3600), error())
+print(c.shmctl(c.shmget(77, 0, 0), 0, None), c.shmget(77, 0, 0), error())"
+    );
+    for world in TIERS.map(World::on) {
+        assert_eq!(python(&world, &program).ok(), "shared -1 EEXIST\n0 -1 ENOENT");
+    }
+}
+
+#[test]
+fn the_hosts_shared_memory_is_out_of_reach() {
+    needs!("python3");
+    let attach = format!(
+        "{SHARED_MEMORY}print('ok' if c.shmat(int(sys.argv[1]), None, 0) != 2**64 - 1 else error())"
+    );
+    // Once it is marked for removal, it lasts only as long as this program.
+    let host = format!(
+        "{SHARED_MEMORY}
+id = c.shmget(0, 64, 0o600); c.shmat(id, None, 0); c.shmctl(id, 0, None)
+for before in [sys.argv[2], 'run', '--'], []: subprocess.run([*before, 'python3', '-c', sys.argv[1], str(id)])"
+    );
+    for world in TIERS.map(World::on) {
+        let mut command = world.bare("python3");
+        locks::pretend(world.host, command.args(["-c", &host, &attach, common::STOCKADE]));
+        assert_eq!(Ran::of(&mut command).ok(), "EINVAL\nok");
+    }
+}
+
+#[test]
+fn writes_work_where_memory_cannot_be_copied_between_processes() {
+    let world = World::on(Host::Docker);
+    world.file(".env", "A=1");
+    world.file(".git/config", "");
+    let script = "mkdir made && echo written > made/f && test -s .env && cat made/f";
+    let (mut command, _) = world.command(&[], &["sh", "-c", script]);
+    let copying = locks::always(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
+    locks::fail(&mut command, libc::EPERM, copying);
+    assert_eq!(Ran::of(&mut command).ok(), "written");
+}
+
+#[test]
+fn a_kernel_that_refuses_a_flag_of_seccomp_is_found_out_by_trying() {
+    let refusing = |flag, host| {
+        let world = World::on(host);
+        let (mut command, _) = world.command(&[], &["echo", "ran"]);
+        locks::fail(&mut command, libc::EINVAL, vec![locks::with_flag(libc::SYS_seccomp, 1, flag)]);
+        Ran::of(&mut command)
+    };
+    for host in TIERS {
+        assert_eq!(refusing(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, host).ok(), "ran");
+    }
+    // As gVisor does.
+    assert_eq!(refusing(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, Host::Native).ok(), "ran");
+    let ran = refusing(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, Host::Docker);
+    assert!(ran.code == Some(125) && ran.stderr.contains("gVisor"), "{ran:#?}");
+}
