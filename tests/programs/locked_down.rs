@@ -118,3 +118,20 @@ fn a_kernel_that_refuses_a_flag_of_seccomp_is_found_out_by_trying() {
     let ran = refusing(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, Host::Docker);
     assert!(ran.code == Some(125) && ran.stderr.contains("gVisor"), "{ran:#?}");
 }
+
+#[test]
+fn supervised_file_calls_give_what_the_kernel_does() {
+    needs!("python3");
+    for seed in (0..12).map(|seed: u32| seed.to_string()) {
+        let argv = ["python3", "-c", include_str!("file_calls.py"), &seed, "400"];
+        let outside = Ran::of(World::new().bare(argv[0]).args(&argv[1..]));
+        // Beside the first, the supervisor makes every write. Beside the second, every open too.
+        for hidden in [".git/config", ".env"] {
+            let world = World::on(Host::Docker);
+            world.file(hidden, "");
+            let inside = world.run(&[], &argv);
+            let mut lines = inside.ok().lines().zip(outside.ok().lines());
+            assert_eq!(lines.find(|(ours, theirs)| ours != theirs), None, "{seed}, {hidden}");
+        }
+    }
+}

@@ -15,6 +15,7 @@ mod explain;
 mod fifos;
 mod git;
 mod metadata;
+mod name;
 mod own_proc;
 mod own_sockets;
 mod processes;
@@ -25,6 +26,7 @@ mod stand_ins;
 mod sys;
 mod table;
 mod terminals;
+mod umask;
 mod writes;
 
 pub use table::rules;

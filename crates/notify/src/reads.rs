@@ -34,9 +34,16 @@ impl Notifier {
             return Ok(Some(Response::Descriptor { fd: file.into(), close_on_exec }));
         }
         let (file, is_open_already) = match find(caller, at) {
-            Err(Errno::NOENT) if flags.contains(OFlags::CREATE) => return Err(Errno::ACCESS),
+            Err(Errno::NOENT) if flags.contains(OFlags::CREATE) && could_be_made(caller, at) => {
+                return Err(Errno::ACCESS);
+            }
             Ok(_) if flags.contains(OFlags::CREATE | OFlags::EXCL) => return Err(Errno::EXIST),
-            Ok(_) if flags.contains(OFlags::TRUNC) => return Err(Errno::ACCESS),
+            Ok((file, _)) if is_writing(flags) && is_a(FileType::Directory, &file) => {
+                return Err(Errno::ISDIR);
+            }
+            Ok((file, _)) if flags.contains(OFlags::TRUNC) && !is_a(FileType::Symlink, &file) => {
+                return Err(Errno::ACCESS);
+            }
             found => found?,
         };
         let stat = fs::fstat(&file)?;
@@ -92,6 +99,18 @@ impl Notifier {
             Err(Errno::ACCESS)
         }
     }
+}
+
+fn is_a(kind: FileType, file: &OwnedFd) -> bool {
+    fs::fstat(file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == kind)
+}
+
+/// Whether the directory that `at` would be in exists.
+fn could_be_made(caller: &Caller, at: Place) -> bool {
+    caller.absolute(at).is_ok_and(|path| {
+        !path.as_os_str().as_encoded_bytes().ends_with(b"/.")
+            && path.parent().is_some_and(Path::is_dir)
+    })
 }
 
 /// The file at `at`, and whether that names a descriptor by which the caller can read it already.

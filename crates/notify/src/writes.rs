@@ -5,84 +5,18 @@
 use super::Notifier;
 use super::caller::Caller;
 use super::decode::{FileCall, Place, is_writing};
+use super::name::{Name, Writer, hard_link};
+use super::umask::masked;
 use crate::sys::Response;
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
-use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use stockade_policy::git::GitWrite;
 use stockade_policy::paths::{Kind, Node, Resolver};
 use stockade_policy::plan::home::OWN_TMP;
 use stockade_policy::plan::linux::ABI_TRUNCATE;
 use stockade_policy::profile::{Guarantee, Limit};
 use stockade_policy::{Access, Rule, WriteAccess};
-
-/// Who can write a path.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Writer {
-    Command,
-    Supervisor,
-    Git(GitWrite),
-    /// The supervisor, and it is one of the files that are private to the project's runs.
-    Private,
-}
-
-/// A name on the host that the policy lets be written.
-pub(super) struct Name {
-    /// With no link in it, so the text alone says where it is.
-    pub path: PathBuf,
-    pub kind: Option<Kind>,
-    pub writer: Writer,
-}
-
-impl Name {
-    /// The directory, opened without following a link that has appeared since, and the name in it.
-    pub(crate) fn split(&self) -> Result<(OwnedFd, &OsStr)> {
-        let (parent, name) = self.path.parent().zip(self.path.file_name()).ok_or(Errno::BUSY)?;
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok((fs::openat2(CWD, parent, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?, name))
-    }
-
-    /// Never waits, whatever has been put in the file's place.
-    pub(crate) fn open(&self, flags: OFlags, mode: Mode) -> Result<File> {
-        let (dir, name) = self.split()?;
-        let file = fs::openat(
-            dir,
-            name,
-            flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC,
-            mode,
-        )?;
-        if !FileType::from_raw_mode(fs::fstat(&file)?.st_mode).is_file() {
-            return Err(Errno::ACCESS);
-        }
-        fs::fcntl_setfl(&file, flags).map(|()| file.into())
-    }
-
-    pub(crate) fn unlink(&self, flags: AtFlags) -> Result<()> {
-        let (dir, name) = self.split()?;
-        fs::unlinkat(dir, name, flags)
-    }
-
-    pub(crate) fn rename_to(&self, to: &Name, flags: RenameFlags) -> Result<()> {
-        let ((from_dir, from_name), (to_dir, to_name)) = (self.split()?, to.split()?);
-        fs::renameat_with(from_dir, from_name, to_dir, to_name, flags)
-    }
-
-    pub(crate) fn is_file_or_absent(&self) -> bool {
-        self.kind.is_none_or(|kind| kind == Kind::File)
-    }
-
-    pub(crate) fn is_git(&self) -> bool {
-        matches!(self.writer, Writer::Git(_) | Writer::Private)
-    }
-
-    /// Whether it is beside a protected path, where only we can write.
-    fn is_beside(&self) -> bool {
-        self.writer == Writer::Supervisor
-    }
-}
 
 impl Notifier {
     /// Whether the real path `path` is in a writable grant, or in what stands in for scratch.
@@ -148,9 +82,11 @@ impl Notifier {
         }
         let mut path = at.path;
         let mut kind = at.node.map(|node| node.kind);
-        if text.ends_with(b"/") && kind.is_some_and(|kind| kind != Kind::Directory) {
-            return None;
-        }
+        let ends_there = |(link, target): &(PathBuf, PathBuf)| {
+            target.as_os_str().as_encoded_bytes().ends_with(b"/")
+                && Resolver::default().resolve(link).is_ok_and(|it| it.path == path)
+        };
+        let has_slash = text.ends_with(b"/") || place.follow && at.links.iter().any(ends_there);
         // POSIX semaphores live at this fixed path, and Python's multiprocessing needs them.
         let shared_memory = self
             .policy
@@ -169,12 +105,15 @@ impl Notifier {
         let scratch = self.plan.scratch_directory();
         let tmp = scratch.map(|it| it.join(OWN_TMP));
         let is_top = [scratch, tmp.as_deref(), self.plan.moved_home()].contains(&Some(&path));
-        (!is_top).then_some(Name { path, kind, writer })
+        let name = Name { path, kind, writer, has_slash };
+        let is_no_directory = has_slash && kind.is_some_and(|kind| kind != Kind::Directory);
+        (!(is_top || name.is_git() && is_no_directory)).then_some(name)
     }
 
     /// Gives nothing if the response will be sent later.
     pub(super) fn write(&self, caller: &Caller, call: FileCall) -> Result<Option<Response>> {
         let made = match call {
+            _ if is_invalid(call) => None,
             FileCall::Open { at, flags, mode } if is_writing(flags) => {
                 return self.open_for(caller, at, flags, mode);
             }
@@ -183,20 +122,19 @@ impl Notifier {
                 Some(name) if name.is_git() => {
                     self.git_make_directory(&name, masked(caller, mode)?)
                 }
-                name => name.filter(Name::is_beside).map(|name| {
-                    let (dir, name) = name.split()?;
-                    fs::mkdirat(dir, name, masked(caller, mode)?)
-                }),
+                name => name
+                    .filter(Name::is_beside)
+                    .map(|name| name.make(FileType::Directory, masked(caller, mode)?)),
             },
             FileCall::MakeNode { at, mode } if FileType::from_raw_mode(mode) == FileType::Fifo => {
-                self.locate_beside(caller, at).map(|name| {
-                    let (dir, name) = name.split()?;
-                    fs::mknodat(dir, name, FileType::Fifo, masked(caller, mode)?, 0)
-                })
+                self.locate_beside(caller, at)
+                    .map(|name| name.make(FileType::Fifo, masked(caller, mode)?))
             }
             FileCall::MakeLink { at, target } => self.locate_beside(caller, at).map(|name| {
+                let target =
+                    Some(caller.string(target)?).filter(|it| !it.is_empty()).ok_or(Errno::NOENT)?;
                 let (dir, name) = name.split()?;
-                fs::symlinkat(caller.string(target)?, dir, name)
+                fs::symlinkat(target, dir, name)
             }),
             FileCall::Remove { at, directory } => self.remove(caller, at, directory),
             FileCall::Rename { from, to, flags } => {
@@ -233,7 +171,11 @@ impl Notifier {
             self.note_stopped_checkout(caller, at);
             return Ok(Some(Response::Continue));
         };
-        if name.is_beside() && name.kind == Some(Kind::Other) && !flags.contains(OFlags::EXCL) {
+        if name.is_beside()
+            && !name.has_slash
+            && name.kind == Some(Kind::Other)
+            && !flags.contains(OFlags::EXCL)
+        {
             let (dir, name) = name.split()?;
             let found = fs::openat(
                 dir,
@@ -259,8 +201,7 @@ impl Notifier {
         if name.is_git() && !is_unnamed {
             return self.git_open(name, flags, mode);
         }
-        (name.is_beside() && (is_unnamed || name.is_file_or_absent()))
-            .then(|| name.open(flags, mode))
+        (name.is_beside() && (is_unnamed || name.can_be_opened())).then(|| name.open(flags, mode))
     }
 
     /// Makes or empties a file and opens it, if the policy lets anyone write it.
@@ -272,7 +213,7 @@ impl Notifier {
         mode: u32,
     ) -> Result<Option<File>> {
         match self.locate(caller, at) {
-            Some(name) if name.writer == Writer::Command && name.is_file_or_absent() => {
+            Some(name) if name.writer == Writer::Command && name.can_be_opened() => {
                 name.open(flags, masked(caller, mode)?).map(Some)
             }
             Some(name) => self.open_if_ours(&name, flags, masked(caller, mode)?).transpose(),
@@ -333,14 +274,13 @@ impl Notifier {
     }
 }
 
-/// `mode`, less the caller's umask.
-fn masked(caller: &Caller, mode: u32) -> Result<Mode> {
-    let umask = caller.field("status", "Umask:", 8)?;
-    Ok(Mode::from_raw_mode(mode & 0o7777 & !umask))
-}
-
-pub(super) fn hard_link(from: &Name, to: &Name) -> Result<()> {
-    let (from_dir, from_name) = from.split()?;
-    let (to_dir, to_name) = to.split()?;
-    fs::linkat(from_dir, from_name, to_dir, to_name, AtFlags::empty())
+/// Whether the kernel refuses `call` for its registers alone, before it looks at any path.
+fn is_invalid(call: FileCall) -> bool {
+    let contradicting = (RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).bits();
+    match call {
+        FileCall::Open { flags, .. } => flags.contains(OFlags::CREATE | OFlags::DIRECTORY),
+        FileCall::Truncate { length, .. } => i64::try_from(length).is_err(),
+        FileCall::Rename { flags, .. } => flags & contradicting == contradicting,
+        _ => false,
+    }
 }

@@ -2,7 +2,7 @@
 //! may still have its own file open.
 
 use super::super::Notifier;
-use super::super::writes::Name;
+use super::super::name::Name;
 use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 use std::fs::File;
@@ -52,7 +52,12 @@ impl Notifier {
             std::process::id(),
             rustix::thread::gettid().as_raw_pid()
         );
-        let copy = Name { path: to.path.with_file_name(name), kind: None, writer: to.writer };
+        let copy = Name {
+            path: to.path.with_file_name(name),
+            kind: None,
+            writer: to.writer,
+            has_slash: false,
+        };
         let installed = self
             .copy_for_checking(from, &copy, to)
             .and_then(|()| self.check_and_place(&copy, to, kind));

@@ -11,7 +11,7 @@ mod signing;
 use super::Notifier;
 use super::caller::{Caller, read_link};
 use super::decode::{Change, FileCall, Place, is_reading, is_writing};
-use super::writes::{Name, Writer};
+use super::name::{Name, Writer};
 use crate::sys::{self, Response};
 use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
@@ -323,7 +323,7 @@ impl Notifier {
             self.before_removal(to)?;
         }
         if keeps_source {
-            return super::writes::hard_link(from, to);
+            return super::name::hard_link(from, to);
         }
         from.rename_to(to, flags)?;
         if is_lock(to) {

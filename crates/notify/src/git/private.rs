@@ -3,7 +3,7 @@
 use super::super::Notifier;
 use super::super::caller::Caller;
 use super::super::decode::Place;
-use super::super::writes::{Name, Writer};
+use super::super::name::{Name, Writer};
 use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 use std::fs::{self, File};
@@ -17,7 +17,7 @@ use stockade_policy::plan::linux::Intercept;
 
 /// The private file that the link at `name` in the git directory leads to.
 fn behind(home: &GitHome, name: &Path) -> Name {
-    Name { path: home.private().join(name), kind: None, writer: Writer::Private }
+    Name { path: home.private().join(name), kind: None, writer: Writer::Private, has_slash: false }
 }
 
 impl Notifier {
