@@ -63,13 +63,6 @@ fn prune_cache(dir: &Path) -> io::Result<()> {
 pub fn prepare_host(policy: &Policy) -> Result<bool> {
     let project = &policy.project;
     make_own_files(policy)?;
-    // One that appeared during the run would be in its sight for a moment.
-    let mut has_made_stores = false;
-    for (dir, _) in policy.stores() {
-        if policy.files.is_readable(&dir) && !dir.exists() {
-            has_made_stores |= make_own_directory(&dir).is_ok();
-        }
-    }
     for home in &policy.git.homes {
         let doing = format_args!(
             "cannot make {}, where git's private state is kept; set XDG_STATE_HOME",
@@ -90,7 +83,18 @@ pub fn prepare_host(policy: &Policy) -> Result<bool> {
             )?,
         }
     }
-    Ok(has_made_stores || !policy.files.unmade.is_empty() || !shared.is_empty())
+    Ok(!policy.files.unmade.is_empty() || !shared.is_empty())
+}
+
+/// Makes the stores that a run could see appear. Returns whether the policy must now be resolved again.
+pub fn make_stores(policy: &Policy) -> bool {
+    let mut has_made = false;
+    for (dir, _) in policy.stores() {
+        if policy.files.is_readable(&dir) && !dir.exists() {
+            has_made |= make_own_directory(&dir).is_ok();
+        }
+    }
+    has_made
 }
 
 fn remember_profiles(profiles: &[PathBuf]) -> io::Result<()> {

@@ -68,7 +68,12 @@ impl Options {
 
     pub fn resolve_to_run(&self) -> Result<Resolved> {
         let resolved = self.resolve_cached()?;
-        if caller::prepare_host(&resolved.policy)? { self.resolve_cached() } else { Ok(resolved) }
+        let has_made_stores = self.resolved.is_none() && caller::make_stores(&resolved.policy);
+        if caller::prepare_host(&resolved.policy)? || has_made_stores {
+            self.resolve_cached()
+        } else {
+            Ok(resolved)
+        }
     }
 
     /// Like [`Self::resolve`], but the pool may know that the last policy still holds.
