@@ -18,7 +18,7 @@ fn new_terminals_work_and_the_hosts_stay_closed() {
         let program =
             "import pty; pty.spawn(['sh', '-c', 'test -t 0 && echo a terminal > /dev/tty'])";
         assert_eq!(python(&world, program).ok(), "a terminal\r");
-        world.denies(&[], &["append", &path], world.by_tier("ENOENT", "EACCES"));
+        world.denies(&[], &["append", &path], world.by_tier("EROFS", "EACCES"));
     }
 }
 

@@ -47,15 +47,17 @@ fn random_operations_staged_and_applied_match_doing_them_directly() {
         let (staged, direct) = (Staged::new("true"), Staged::new("true"));
         // A staged write to a real file does not reach its other names, so the start has none.
         let start = random_operations(&mut random, 50).replace("ln -fT", "cp -T");
-        // Confined too, so that modes bind root in both.
+        // Confined too, so that modes bind root in both. A directory that is closed on the host
+        // would be protected, and one that is closed in the stage would not.
+        let flags = ["--without", "protect"];
         for world in [&staged, &direct] {
-            world.sh(&[], &start).ok();
+            world.sh(&flags, &start).ok();
         }
         let before = tree(&staged.project);
         for _ in 0..3 {
             let script = random_operations(&mut random, 30);
-            staged.stage_with(&[], &script).ok();
-            direct.sh(&[], &script).ok();
+            staged.stage_with(&flags, &script).ok();
+            direct.sh(&flags, &script).ok();
         }
         let expected = tree(&direct.project);
         assert_ne!(expected, before, "seed {seed}");

@@ -16,7 +16,7 @@ fn the_hosts_system_v_objects_are_out_of_reach() {
         let inside = world.sh(&[], &remove);
         // This fails if the run has removed it.
         world.set_up(&remove);
-        inside.failed_with(world.by_tier("invalid id", "permission denied"));
+        inside.failed_with("invalid id");
     }
 }
 
