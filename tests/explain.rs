@@ -249,3 +249,25 @@ fn learn_never_proposes_the_whole_home() {
     let profile: toml::Table = world.read("p.toml").parse().unwrap();
     assert_eq!(profile["filesystem"].to_string(), r#"{ read = ["~/a", "~/b", "~/c"] }"#);
 }
+
+/// Both ask something of init, and the counters are first read about 10 ms into a run.
+#[test]
+fn a_first_connection_can_come_while_the_counters_are_read() {
+    needs!("gcc");
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port().to_string();
+    let world = World::new();
+    let source = "#include <arpa/inet.h>\n#include <stdlib.h>\n#include <unistd.h>
+        int main(int count, char **words) {
+            struct sockaddr_in to = {AF_INET, htons(atoi(words[1])), {htonl(INADDR_LOOPBACK)}};
+            int stream = socket(AF_INET, SOCK_STREAM, 0);
+            usleep(atoi(words[2]));
+            return connect(stream, (void *)&to, sizeof to);
+        }";
+    world.file("late.c", source);
+    world.set_up("gcc -static -o late late.c");
+    for microseconds in (7500..10_000).step_by(50) {
+        let flags = ["--explain", "--timeout", "30s", "--host-port", &port];
+        world.run(&flags, &["./late", &port, &microseconds.to_string()]).ok();
+    }
+}
