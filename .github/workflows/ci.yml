@@ -10,7 +10,7 @@ permissions:
 
 # Each new clippy has new warnings, and those are errors here.
 env:
-  RUSTUP_TOOLCHAIN: 1.95.0
+  RUSTUP_TOOLCHAIN: 1.100.1
 
 jobs:
   linux:
@@ -21,6 +21,9 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+      - uses: actions/setup-node@v4
+        with:
+          node-version: 26
       - name: Run a command on the host as it comes, without namespaces
         run: |
           cargo build --locked

@@ -77,7 +77,7 @@ impl Guardian {
     }
 
     pub fn enter(self: &Arc<Self>, baseline: &Baseline) -> io::Result<Entry> {
-        let bytes = postcard::to_extend(baseline, Vec::new()).map_err(io::Error::other)?;
+        let bytes = postcard::to_vec(baseline).map_err(io::Error::other)?;
         let length = bytes.len() as u64;
         let mut space = lock(&self.space);
         let (offset, capacity) = match space.free.iter().position(|(_, it)| *it >= length) {

@@ -139,7 +139,7 @@ impl Connection {
             drop(slot);
             let was_last = self.server.capacity.is_idle();
             let one_more = |idle| (idle < MAX_IDLE_THREADS).then_some(idle + 1);
-            if self.idle_threads.fetch_update(SeqCst, SeqCst, one_more).is_err() {
+            if self.idle_threads.try_update(SeqCst, SeqCst, one_more).is_err() {
                 // A burst has ended. What it used would stay resident, and be copied at each fork.
                 if was_last {
                     crate::sys::release_free_memory();

@@ -19,7 +19,7 @@ pub(crate) struct Pipe(PipeReader, PipeWriter);
 
 impl Pipe {
     pub(crate) fn take() -> Option<Self> {
-        PIPES.fetch_update(Relaxed, Relaxed, |it| (it < MAX_PIPES).then_some(it + 1)).ok()?;
+        PIPES.try_update(Relaxed, Relaxed, |it| (it < MAX_PIPES).then_some(it + 1)).ok()?;
         let Ok((output, input)) = std::io::pipe() else {
             PIPES.fetch_sub(1, Relaxed);
             return None;

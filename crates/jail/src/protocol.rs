@@ -72,7 +72,7 @@ pub fn encode_config(spec: &Spec, landlock: Option<Handled>) -> Vec<u8> {
 fn encode_list(items: impl IntoIterator<Item = impl Serialize>) -> Vec<u8> {
     let mut bytes = Vec::new();
     for item in items {
-        bytes = postcard::to_extend(&item, bytes).expect("a vector can grow");
+        postcard::to_extend(&item, &mut bytes).expect("a vector can grow");
     }
     bytes
 }

@@ -41,7 +41,7 @@ impl EtcCopy {
         copied: Vec<PathBuf>,
         public: Arc<Public>,
     ) -> Self {
-        let mut key = postcard::to_extend(&steps, public.digest.to_vec()).unwrap_or_default();
+        let mut key = postcard::to_vec(&(public.digest, &steps)).unwrap_or_default();
         // It is not flushed to the disk, so one from before a crash cannot be trusted.
         key.extend(std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
         for path in &copied {

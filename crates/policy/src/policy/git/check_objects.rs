@@ -3,17 +3,16 @@
 
 use super::names::Object;
 use super::objection::{Objection, unchecked};
-use super::objects::hash_kind;
+use super::objects::{at_most, hash_kind};
 use gix_pack::index::verify::{Mode, PackContext, integrity};
 use gix_utils::progress::Discard;
 use sha2::Digest;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
 
 /// An object in a pack is unpacked in memory.
-const MAX_PACKED_BYTES: usize = 1 << 30;
+const MAX_PACKED_BYTES: u64 = 1 << 30;
 /// A small loose file can inflate to a thousand times its size.
 const MAX_LOOSE_BYTES: u64 = 64 << 30;
 
@@ -28,11 +27,12 @@ pub(super) fn check(
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let file = || File::open(source).map_err(unchecked);
     let hash = hash_kind(hash_len);
-    let never = AtomicBool::new(false);
+    let never = || false;
     let is_true = match kind {
         Object::Loose => {
-            let contents = Inflating(BufReader::new(file()?), gix_zlib::Decompress::new())
-                .take(MAX_LOOSE_BYTES);
+            let contents =
+                sirocco::inflate::Reader::new(sirocco::Format::Zlib, BufReader::new(file()?))
+                    .take(MAX_LOOSE_BYTES);
             let digest = if hash_len == 32 {
                 digest::<sha2::Sha256>(contents)
             } else {
@@ -48,7 +48,7 @@ pub(super) fn check(
             let index = gix_pack::index::File::at(source, hash).map_err(unchecked)?;
             let data = gix_pack::data::File::at(pack, hash)
                 .map_err(unchecked)?
-                .with_alloc_limit_bytes(Some(MAX_PACKED_BYTES));
+                .with_decode_limits(at_most(MAX_PACKED_BYTES));
             let options = integrity::Options { verify_mode: Mode::HashCrc32, ..Default::default() };
             let verified = index.verify_integrity(
                 Some(PackContext { data: &data, options }),
@@ -59,14 +59,6 @@ pub(super) fn check(
         }
     };
     if is_true { Ok(()) } else { Err("is not what its name says".into()) }
-}
-
-struct Inflating(BufReader<File>, gix_zlib::Decompress);
-
-impl Read for Inflating {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        gix_zlib::stream::inflate::read(&mut self.0, &mut self.1, buffer)
-    }
 }
 
 /// In hexadecimal.

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 /// No tree or commit comes near this.
-const MAX_BYTES: usize = 64 << 20;
+const MAX_BYTES: u64 = 64 << 20;
 /// A few trees that name one another many times can stand for any number of files.
 const MAX_ENTRIES: usize = 4_000_000;
 const MAX_PATH: usize = 1 << 16;
@@ -34,12 +34,19 @@ pub struct Commit {
 /// One entry of a tree: its mode and its id.
 type Child = (u32, Vec<u8>);
 
+pub(super) fn at_most(bytes: u64) -> gix_pack::data::DecodeLimits {
+    gix_pack::data::DecodeLimits {
+        max_entry_bytes: Some(bytes),
+        max_decode_workspace_bytes: Some(bytes),
+    }
+}
+
 impl Objects {
     /// Those in any of these directories, and in their alternates.
     pub fn new(dirs: impl IntoIterator<Item = PathBuf>, hash_len: usize) -> Self {
         let hash = hash_kind(hash_len);
         let options = || gix_odb::store::init::Options {
-            alloc_limit_bytes: Some(MAX_BYTES),
+            decode_limits: at_most(MAX_BYTES),
             current_dir: Some("/".into()),
             ..Default::default()
         };

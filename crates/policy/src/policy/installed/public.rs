@@ -78,7 +78,7 @@ impl Public {
             let began = SystemTime::now();
             let public = if cfg!(target_os = "linux") { Self::search("") } else { Self::default() };
             if public.examined.iter().all(|(_, (_, ctime))| is_settled(*ctime, began))
-                && let Ok(bytes) = postcard::to_extend(&public, Vec::new())
+                && let Ok(bytes) = postcard::to_vec(&public)
             {
                 cache.store(TEXT.as_bytes(), &bytes);
             }
@@ -115,7 +115,7 @@ impl Public {
                 !private.matches(name) && !private_state.matches(name) && is_a_programs(root, name)
             });
         }
-        let examined = postcard::to_extend(&search.public.examined, TEXT.as_bytes().to_vec());
+        let examined = postcard::to_vec(&(TEXT, &search.public.examined));
         Self { digest: digest::of_bytes(&examined.unwrap_or_default()).0, ..search.public }
     }
 

@@ -173,7 +173,7 @@ fn leads(grants: &Grants, dirs: &[PathBuf]) -> Vec<PathBuf> {
     }
     let found = Leads { stamps, paths: by_place.into_values().collect() };
     if found.stamps.iter().all(|&stamp| stamp == 0 || is_settled(stamp, began))
-        && let Ok(bytes) = postcard::to_extend(&found, Vec::new())
+        && let Ok(bytes) = postcard::to_vec(&found)
     {
         cache.store(key.as_bytes(), &bytes);
     }

@@ -118,7 +118,7 @@ impl Scope {
         let findings = tree.survey()?;
         if tree.unstored > WORTH_STORING + tree.directories.len() / 8 && !self.is_suspect {
             tree.unstored = 0;
-            let bytes = postcard::to_extend(&tree.directories, Vec::new());
+            let bytes = postcard::to_vec(&tree.directories);
             cache.store(&self.cache_key(), &bytes.map_err(io::Error::other)?);
         }
         Ok(findings)
