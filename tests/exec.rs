@@ -189,7 +189,7 @@ struct Remembered {
 impl Remembered {
     fn on(host: Host) -> Self {
         // Nothing on a tmpfs is remembered, and /tmp is often one.
-        let (world, dir) = (World::on(host), tempfile::tempdir_in("/var/tmp").unwrap());
+        let (world, dir) = (World::with_no_cache(host), tempfile::tempdir_in("/var/tmp").unwrap());
         let program = dir.path().canonicalize().unwrap().join("large");
         world.set_up(&format!(
             "(echo '#!/bin/sh\necho first; exit'; head -c 1M /dev/zero) > {program:?}; chmod +x {program:?}"

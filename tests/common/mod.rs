@@ -1,6 +1,7 @@
 //! What the integration tests share: a throw-away home with decoys in it, and the real binary.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+mod cache;
 #[cfg(target_os = "linux")]
 pub mod locks;
 
@@ -48,6 +49,12 @@ impl World {
     }
 
     pub fn on(host: Host) -> Self {
+        let world = Self::with_no_cache(host);
+        cache::warm(&world.home);
+        world
+    }
+
+    pub fn with_no_cache(host: Host) -> Self {
         let dir = tempfile::Builder::new().prefix("stockade-test").tempdir().unwrap();
         let root = dir.path().canonicalize().unwrap();
         let (home, outside) = (root.join("home"), root.join("outside"));

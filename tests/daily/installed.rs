@@ -37,7 +37,7 @@ fn a_program_finds_what_is_public_in_etc_and_no_secret() {
 
 #[test]
 fn it_works_with_no_cache_to_write() {
-    let world = World::new();
+    let world = World::with_no_cache(common::Host::Native);
     world.file("../.cache", "a file");
     assert_eq!(
         world.sh(&[], "cat /etc/protocols /etc/shells").ok(),

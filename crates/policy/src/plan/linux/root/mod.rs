@@ -116,7 +116,7 @@ pub(super) fn plan(policy: &Policy, setup: &Setup, host: &Host) -> Root {
         }
     }
     for (path, contents) in &setup.replaced_files {
-        root.add_file(path, contents.clone());
+        root.replace_file(path, contents.clone());
     }
     for dir in policy.home.directories.iter().filter(|dir| policy.in_own_home(dir).is_some()) {
         root.add_mount_point(dir, true);
@@ -418,6 +418,16 @@ impl Builder<'_> {
         if let Some(path) = self.prepare(path) {
             self.made_steps.push(Step::Link { path: c_path(path), target: c_path(target) });
         }
+    }
+
+    /// In the copy of `/etc`, each different text would need a whole copy of its own.
+    fn replace_file(&mut self, path: &Path, contents: Vec<u8>) {
+        if self.copied.is_none() || !is_within(path, ETC.as_ref()) {
+            return self.add_file(path, contents);
+        }
+        self.add_mount_point(path, false);
+        let source = self.staging_file(contents);
+        self.mount(source, path, Mode::ReadOnly, Rights::empty());
     }
 
     fn add_file(&mut self, path: &Path, contents: Vec<u8>) {
