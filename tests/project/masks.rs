@@ -221,3 +221,15 @@ fn a_run_reads_back_the_env_file_that_it_makes() {
         assert_eq!(world.probe(&["--read", STOCKADE], &["read", ".env"]), "EACCES");
     }
 }
+
+#[test]
+fn another_name_for_a_hidden_file_is_hidden_in_any_grant() {
+    for world in TIERS.map(World::on) {
+        world.file("key", SECRET);
+        world.file(".env", SECRET);
+        world.set_up("mkdir ../data; ln key same; ln key ../data/key; ln .env ../data/settings");
+        for name in ["same", "../data/key", "../data/settings"] {
+            world.denies(&["--deny", "key", "--read", "../data"], &["read", name], "EACCES");
+        }
+    }
+}

@@ -42,7 +42,12 @@ fn root_is_confined_as_tightly_as_anyone() {
         world
             .sh(&[], "touch tool && chmod 755 tool && chmod 4755 tool")
             .failed_with("not permitted");
-        world.set_up("chmod 4755 tool");
+        world.sh(&[], "chmod 2755 tool").failed_with("not permitted");
+        assert_eq!(
+            world.sh(&[], "mkdir shared; chmod 2775 shared; stat -c %a shared").ok(),
+            "2775"
+        );
+        world.set_up("chmod 6755 tool");
     }
     world.file("closed", SECRET);
     world.set_up("chmod 0 closed");

@@ -147,6 +147,22 @@ impl FileCall {
         Self::openat([AT_FDCWD as u64, path, flags, mode, 0, 0])
     }
 
+    pub(crate) fn chmod([path, mode, ..]: [u64; 6]) -> Self {
+        Change::mode(mode).of(Place::file(path))
+    }
+
+    pub(crate) fn fchmod([fd, mode, ..]: [u64; 6]) -> Self {
+        Change::mode(mode).of(Place::descriptor(fd))
+    }
+
+    pub(crate) fn fchmodat([dir, path, mode, ..]: [u64; 6]) -> Self {
+        Change::mode(mode).of(Place::at(dir, path, 0))
+    }
+
+    pub(crate) fn fchmodat2([dir, path, mode, flags, ..]: [u64; 6]) -> Self {
+        Change::mode(mode).of(Place::at(dir, path, flags))
+    }
+
     pub(crate) fn chown([path, user, group, ..]: [u64; 6]) -> Self {
         Change::owner(user, group).of(Place::file(path))
     }

@@ -199,7 +199,9 @@ impl Notifier {
             {
                 Response::Return(self.give_unnamed_group(caller, at, user))
             }
-            FileCall::Change { at, change } if self.intercepts(Intercept::METADATA) => {
+            FileCall::Change { at, change }
+                if self.intercepts(Intercept::METADATA) || self.guards(change) =>
+            {
                 Response::Return(self.change(caller, at, change))
             }
             FileCall::Open { at, flags, mode }

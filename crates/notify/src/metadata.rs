@@ -7,6 +7,7 @@ use rustix::fs::{self, AtFlags, CWD, Gid, Timespec, Timestamps, Uid, XattrFlags}
 use rustix::io::{Errno, Result};
 use std::os::fd::OwnedFd;
 use stockade_jail::sys::path_of;
+use stockade_policy::plan::linux::Intercept;
 
 const MAX_ATTRIBUTE: usize = 64 << 10;
 
@@ -18,6 +19,7 @@ impl Notifier {
         }
         let path = path_of(&file);
         match change {
+            Change::Mode(_) if self.guards(change) && !is_directory(&file)? => Err(Errno::PERM),
             Change::Mode(mode) => fs::chmod(path, fs::Mode::from_raw_mode(mode)),
             Change::Owner(user, group) => {
                 let given = |id| Some(id).filter(|&id| id != u32::MAX);
@@ -55,6 +57,12 @@ impl Notifier {
         self.change(caller, at, Change::Owner(user, known.or(only).ok_or(Errno::PERM)?))
     }
 
+    /// Whether `change` is one that only a directory may have.
+    pub(super) fn guards(&self, change: Change) -> bool {
+        matches!(change, Change::Mode(mode) if mode & libc::S_ISGID != 0)
+            && self.intercepts(Intercept::SET_GID)
+    }
+
     fn may_change(&self, file: &OwnedFd) -> Result<bool> {
         let stat = fs::fstat(file)?;
         if self.jail.has_namespaces() {
@@ -67,6 +75,10 @@ impl Notifier {
         let path = read_link(&path_of(file))?;
         Ok(path.is_relative() || stat.st_nlink == 0 || self.is_writable(&path))
     }
+}
+
+fn is_directory(file: &OwnedFd) -> Result<bool> {
+    Ok(fs::FileType::from_raw_mode(fs::fstat(file)?.st_mode).is_dir())
 }
 
 fn times(caller: &Caller, address: u64, unit: Option<i64>) -> Result<Timestamps> {

@@ -66,6 +66,7 @@ const PRIVATE: Intercept = Intercept::PRIVATE;
 const OWN_FILES: Intercept = Intercept::OWN_FILES;
 const LEAK_CHECKS: Intercept = Intercept::LEAK_CHECKS;
 const GROUPS: Intercept = Intercept::GROUPS;
+const SET_GID: Intercept = Intercept::SET_GID;
 const LOOKING: Intercept = PRIVATE.union(READING);
 const HIDING: Intercept = Intercept::MASKS.union(Intercept::READS).union(PRIVATE);
 const DESCRIBING: Intercept = Intercept::MASKS.union(READING);
@@ -80,6 +81,7 @@ const ENFORCING: Intercept = UNIX
     .union(METADATA)
     .union(PROCESSES)
     .union(LOADER)
+    .union(SET_GID)
     .union(HIDING);
 
 const SOCK_TYPE_MASK: c_int = 0xf;
@@ -96,6 +98,7 @@ const SIOCSPGRP: c_int = 0x8902;
 const SETS_FILE_ATTRIBUTE: [Test; 2] =
     [Test::masked(1, 0x4000_0000, 0x4000_0000), Test::masked(1, 0xff00, 0x6600)];
 
+const SETS_GID: c_int = S_ISGID as c_int;
 const NO_NAME: c_int = OVERFLOW_GID as c_int;
 /// Only x86 has it.
 const GETREGS: c_int = 12;
@@ -173,10 +176,10 @@ const TABLE: &[Row] = &[
         |a| Rename { from: Place::entry_at(a[0], a[1]), to: Place::entry_at(a[2], a[3]), flags: a[4] as u32 }),
 
     // Mode, owner, times and attributes.
-    file(TOUCHING, "chmod", |a| Change::mode(a[1]).of(Place::file(a[0]))),
-    file(CHANGING, "fchmod", |a| Change::mode(a[1]).of(Place::descriptor(a[0]))),
-    file(TOUCHING, "fchmodat", |a| Change::mode(a[2]).of(Place::at(a[0], a[1], 0))),
-    file(CHANGING, "fchmodat2", |a| Change::mode(a[2]).of(Place::at(a[0], a[1], a[3]))),
+    file(TOUCHING, "chmod", FileCall::chmod),
+    file(CHANGING, "fchmod", FileCall::fchmod),
+    file(TOUCHING, "fchmodat", FileCall::fchmodat),
+    file(CHANGING, "fchmodat2", FileCall::fchmodat2),
     file(CHANGING, "chown", FileCall::chown),
     file(CHANGING, "lchown", FileCall::lchown),
     file(CHANGING, "fchown", FileCall::fchown),
@@ -191,6 +194,10 @@ const TABLE: &[Row] = &[
     file(CHANGING, "removexattr", |a| Change::RemoveAttribute { name: a[1] }.of(Place::file(a[0]))),
     file(CHANGING, "lremovexattr", |a| Change::RemoveAttribute { name: a[1] }.of(Place::entry(a[0]))),
     file(CHANGING, "fremovexattr", |a| Change::RemoveAttribute { name: a[1] }.of(Place::descriptor(a[0]))),
+    notify(SET_GID, "chmod", &[Test::has_any(1, SETS_GID)], Handler::File(FileCall::chmod)),
+    notify(SET_GID, "fchmod", &[Test::has_any(1, SETS_GID)], Handler::File(FileCall::fchmod)),
+    notify(SET_GID, "fchmodat", &[Test::has_any(2, SETS_GID)], Handler::File(FileCall::fchmodat)),
+    notify(SET_GID, "fchmodat2", &[Test::has_any(2, SETS_GID)], Handler::File(FileCall::fchmodat2)),
     notify(GROUPS, "chown", &[Test::is(2, NO_NAME)], Handler::File(FileCall::chown)),
     notify(GROUPS, "lchown", &[Test::is(2, NO_NAME)], Handler::File(FileCall::lchown)),
     notify(GROUPS, "fchown", &[Test::is(2, NO_NAME)], Handler::File(FileCall::fchown)),

@@ -45,6 +45,8 @@ bitflags::bitflags! {
         const LEAK_CHECKS = 1 << 15;
         /// Give files a group that the namespace cannot name.
         const GROUPS = 1 << 16;
+        /// Let root give the set-group-id bit to directories alone.
+        const SET_GID = 1 << 17;
     }
 }
 
@@ -106,6 +108,7 @@ pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
     let has_listener = !host.no_listener && !chosen.is_empty();
     chosen.set(Intercept::LEAK_CHECKS, has_listener && keeps(Guarantee::Syscalls) && !lists_ptrace);
     chosen.set(Intercept::GROUPS, !host.no_listener && !no_namespaces && host.has_other_groups);
+    chosen.set(Intercept::SET_GID, host.is_root && keeps(Guarantee::Syscalls) && !host.no_listener);
     chosen.set(Intercept::EXPLAIN, setup.explain);
     chosen
 }

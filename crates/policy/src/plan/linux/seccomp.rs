@@ -8,7 +8,7 @@ use crate::profile::{Guarantee, Limit, Origin};
 use crate::text::nearest;
 use libc::{
     EACCES, ENOSYS, EOPNOTSUPP, EPERM, O_ACCMODE, O_CREAT, O_DIRECTORY, O_TMPFILE, O_TRUNC,
-    PR_SET_DUMPABLE, PR_SET_THP_DISABLE, S_ISUID, c_int,
+    PR_SET_DUMPABLE, PR_SET_THP_DISABLE, S_ISGID, S_ISUID, c_int,
 };
 use stockade_jail::seccomp::{Action, Arch, NUMBERS, Rule, Test};
 use stockade_jail::spec::Seccomp;
@@ -37,15 +37,27 @@ const fn is_set_uid(argument: u8) -> Test {
     Test::has_any(argument, S_ISUID as c_int)
 }
 
+const fn is_set_id(argument: u8) -> Test {
+    Test::has_any(argument, (S_ISUID | S_ISGID) as c_int)
+}
+
 const CREATING: c_int = O_CREAT | O_TMPFILE & !O_DIRECTORY;
 
-/// A set-user-id file of root's would make root of whoever ran it on the host.
+/// A set-id file of root's would make root of whoever ran it on the host. A directory may need its
+/// set-group-id bit, so the supervisor judges a change to that.
 const SET_UID_FILES: &[Rule] = &[
-    Rule::deny("chmod fchmod creat mknod", &[is_set_uid(1)], EPERM),
-    Rule::deny("fchmodat fchmodat2 mknodat", &[is_set_uid(2)], EPERM),
-    Rule::deny("open", &[is_set_uid(2), Test::has_any(1, CREATING)], EPERM),
-    Rule::deny("openat", &[is_set_uid(3), Test::has_any(2, CREATING)], EPERM),
+    Rule::deny("chmod fchmod", &[is_set_uid(1)], EPERM),
+    Rule::deny("fchmodat fchmodat2", &[is_set_uid(2)], EPERM),
+    Rule::deny("creat mknod", &[is_set_id(1)], EPERM),
+    Rule::deny("mknodat", &[is_set_id(2)], EPERM),
+    Rule::deny("open", &[is_set_id(2), Test::has_any(1, CREATING)], EPERM),
+    Rule::deny("openat", &[is_set_id(3), Test::has_any(2, CREATING)], EPERM),
     Rule::deny("openat2", &[], ENOSYS),
+];
+
+const SET_GID_ANYTHING: &[Rule] = &[
+    Rule::deny("chmod fchmod", &[is_set_id(1)], EPERM),
+    Rule::deny("fchmodat fchmodat2", &[is_set_id(2)], EPERM),
 ];
 
 /// Before Landlock ABI 3, nothing else stops an open for reading from emptying the file.
@@ -73,6 +85,7 @@ pub(super) fn plan(
     }
     if host.is_root && !policy.waives(Guarantee::Syscalls) {
         rules.extend(SET_UID_FILES);
+        rules.extend(if host.no_listener { SET_GID_ANYTHING } else { &[] });
     }
     let samples_scratch = !host.has_namespaces() && has_limit(Limit::ScratchSize);
     if has_limit(Limit::Memory) || has_limit(Limit::Cpu) || samples_scratch {

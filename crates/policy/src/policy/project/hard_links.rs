@@ -2,9 +2,14 @@
 //! write to one would change the other.
 
 use super::listing::Found;
-use super::tree::{Finding, Scope};
-use crate::policy::Files;
+use super::tree::{Finding, Scope, Tree};
+use crate::error::{Context, ErrorKind, Result};
 use crate::policy::cache::Cache;
+use crate::policy::grants::Grants;
+use crate::policy::paths::Kind;
+use crate::policy::{Access, Files};
+use crate::profile::Origin;
+use crate::text::quoted;
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -32,6 +37,42 @@ pub fn find(findings: &[Finding], scopes: &[Scope], files: &Files, cache: Cache)
         scope.survey(cache).unwrap_or_default()
     });
     among(&Vec::from_iter(afresh), files)
+}
+
+/// Hides each other name, in any of `scopes`, of a file that is denied or masked.
+pub(super) fn hide_other_names(
+    grants: &mut Grants,
+    files: &mut Files,
+    scopes: &[Scope],
+) -> Result<()> {
+    let mut hidden = HashMap::new();
+    for (path, rule) in files.rules.iter().filter(|(path, _)| !files.redacted.contains_key(*path)) {
+        if matches!(rule.access, Access::Deny | Access::Mask)
+            && let Some(node) = rule.node.filter(|node| node.kind == Kind::File)
+            && path.symlink_metadata().is_ok_and(|meta| meta.nlink() > 1)
+        {
+            hidden.insert((node.device, node.inode), rule.access);
+        }
+    }
+    if hidden.is_empty() {
+        return Ok(());
+    }
+    // The index does not see a file gain a name elsewhere, nor count links in what is read-only.
+    let mut findings = Vec::new();
+    for scope in scopes {
+        let found = Tree::new(Scope { is_writable: true, ..scope.clone() }).survey();
+        findings.extend(found.or_refuse(ErrorKind::Policy, quoted(&scope.root))?);
+    }
+    for (path, found) in &findings {
+        if let Found::HardLink { device, inode, .. } = *found
+            && let Some(&access) = hidden.get(&(device, inode))
+            && files.is_readable(path)
+        {
+            grants.add(path, access, Origin::implied("another name for a hidden file"), false)?;
+        }
+    }
+    grants.settle_restrictions(files);
+    Ok(())
 }
 
 fn among(findings: &[Finding], files: &Files) -> Shared {

@@ -51,6 +51,7 @@ pub(crate) fn survey(
     project.protect_autorun(grants, files, &findings, profiles)?;
     grants.settle_restrictions(files);
     project.hide_secrets(grants, files, &findings)?;
+    hard_links::hide_other_names(grants, files, &project.scopes)?;
     close_unknowns(grants, files, &findings)?;
     let shared = hard_links::find(&findings, &project.scopes, files, grants.caller.cache);
     for path in &shared.to_protect {
@@ -254,7 +255,6 @@ impl Project {
     ) -> Result<()> {
         let by_name =
             findings.iter().filter(|(_, found)| matches!(found, Found::Secret | Found::Mixed));
-        let mut hidden = Vec::new();
         for (path, found) in by_name.cloned().chain(in_unsearched_grants(files, grants)) {
             let Some(at) = grants.look_up(&path).filter(|at| files.is_readable(&at.path)) else {
                 continue;
@@ -285,21 +285,9 @@ impl Project {
             {
                 files.redacted.extend(settings.map(|it| (at.path.clone(), it)));
                 grants.add(&path, Access::Mask, Origin::implied(reason), false)?;
-                hidden.extend((reason == SECRET).then_some((node.device, node.inode)));
             } else if node.kind == Kind::Other && found == Found::Secret {
                 // Password managers serve a `.env` through a FIFO.
                 grants.add(&path, Access::Mask, Origin::implied(SECRET), false)?;
-            }
-        }
-        for (path, found) in findings {
-            if matches!(*found, Found::HardLink { device, inode, .. } if hidden.contains(&(device, inode)))
-            {
-                grants.add(
-                    path,
-                    Access::Mask,
-                    Origin::implied("another name for a masked file"),
-                    false,
-                )?;
             }
         }
         grants.settle_restrictions(files);
