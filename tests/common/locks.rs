@@ -42,7 +42,7 @@ pub fn with_flag(call: i64, argument: u8, flag: u64) -> (i64, Vec<SeccompRule>) 
 pub fn pretend(host: Host, command: &mut Command) {
     use libc::*;
     match host {
-        Host::Native => {}
+        Host::Native | Host::Container => {}
         Host::Docker => {
             let mut calls =
                 always(&[SYS_unshare, SYS_setns, SYS_mount, SYS_fsopen, SYS_pidfd_getfd, SYS_kcmp]);

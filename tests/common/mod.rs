@@ -12,7 +12,11 @@ use std::process::{Command, Output, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-pub const STOCKADE: &str = env!("CARGO_BIN_EXE_stockade");
+/// CI names the release build, which launches three times as fast.
+pub const STOCKADE: &str = match option_env!("STOCKADE_TEST_BINARY") {
+    Some(path) => path,
+    None => env!("CARGO_BIN_EXE_stockade"),
+};
 pub const SECRET: &str = "decoy-secret-4f9a";
 pub const SYSTEM_PATH: &str = "/usr/bin:/bin:/usr/local/bin:/usr/sbin:/sbin";
 
@@ -26,6 +30,8 @@ pub enum Host {
     /// Namespaces can be made, and nothing can be mounted in them.
     Ubuntu,
     NoLandlock,
+    /// This one, which is a real container. There it takes the place of every other kind.
+    Container,
 }
 
 /// With namespaces, and without.
@@ -55,6 +61,9 @@ impl World {
     }
 
     pub fn with_no_cache(host: Host) -> Self {
+        let is_in_container =
+            std::env::var_os("STOCKADE_TEST_HOSTS").is_some_and(|it| it == "Container");
+        let host = if is_in_container { Host::Container } else { host };
         let dir = tempfile::Builder::new().prefix("stockade-test").tempdir().unwrap();
         let root = dir.path().canonicalize().unwrap();
         let (home, outside) = (root.join("home"), root.join("outside"));

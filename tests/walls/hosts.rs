@@ -6,7 +6,9 @@ use crate::common::{Host, World};
 /// Emulation is slow, so the kernel matrix names fewer in STOCKADE_TEST_HOSTS.
 pub fn worlds() -> impl Iterator<Item = World> {
     let all = [Host::Native, Host::NoLandlock, Host::Docker, Host::Ubuntu];
-    let named = |name: &str| all.into_iter().find(|host| format!("{host:?}") == name);
+    let named = |name: &str| {
+        all.into_iter().chain([Host::Container]).find(|host| format!("{host:?}") == name)
+    };
     let hosts = match std::env::var("STOCKADE_TEST_HOSTS") {
         Ok(names) => names.split(',').map(|name| named(name).expect("a kind of host")).collect(),
         Err(_) => all.to_vec(),
