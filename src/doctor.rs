@@ -62,7 +62,12 @@ pub fn diagnose() -> Result<Diagnosis> {
     let mut features = Vec::new();
     #[cfg(target_os = "linux")]
     features.extend(linux::mechanisms(&sandbox)?);
-    features.push(feature("memory", sandbox.clone().memory(1 << 30), enforcers));
+    let mut memory = feature("memory", sandbox.clone().memory(1 << 30), enforcers);
+    if cfg!(target_os = "linux") && memory.detail.contains("memory: sampling") {
+        memory.detail +=
+            "; for a hard cap, start it under `systemd-run --user --scope -p Delegate=yes`";
+    }
+    features.push(memory);
     let works = |_: &Report| "works".into();
     features.push(feature("--stage", sandbox.clone().stage(world.root.join("stage")), works));
     world.add(".env", "decoy")?;
@@ -115,9 +120,10 @@ fn enforcers(report: &Report) -> String {
 mod linux {
     use super::{Finding, finding, this_program};
     use stockade_policy::error::Result;
+    use stockade_policy::plan::linux::GET_A_LISTENER;
     use stockade_policy::text::quoted;
 
-    pub fn mechanisms(sandbox: &crate::Sandbox) -> Result<[Finding; 2]> {
+    pub fn mechanisms(sandbox: &crate::Sandbox) -> Result<[Finding; 3]> {
         let policy = sandbox.resolve()?;
         let (handle, _) = crate::linux::SandboxHandle::build(
             &policy,
@@ -130,7 +136,16 @@ mod linux {
             finding("namespaces", host.no_namespaces.clone().map_or(Ok("work".into()), Err));
         let abi = Some(host.landlock).filter(|&abi| abi > 0).map(|abi| format!("ABI {abi}"));
         let landlock = finding("landlock", abi.ok_or("absent, or older than ABI 2".into()));
+        let listener = finding(
+            "supervisor",
+            if host.no_listener {
+                Err("this host gives no seccomp listener".into())
+            } else {
+                Ok("works".into())
+            },
+        );
         Ok([
+            Finding { fix: host.no_listener.then(|| GET_A_LISTENER.into()), ..listener },
             Finding { fix: (!namespaces.available).then(fix_for_namespaces), ..namespaces },
             Finding {
                 fix: (!landlock.available)

@@ -76,6 +76,12 @@ impl Job {
             env.extend(
                 policy.env.scratch.iter().map(|name| (name.into(), scratch.join(OWN_TMP).into())),
             );
+            // These ignore TMPDIR. The host's xcrun trusts its cache, so a run must not share that.
+            for name in ["TMPPREFIX", "xcrun_db", "CLANG_MODULE_CACHE_PATH"] {
+                if cfg!(target_os = "macos") {
+                    env.insert(name.into(), scratch.join(OWN_TMP).join(format!(".{name}")).into());
+                }
+            }
             if let Some(config) = policy.git_config_instead().filter(|_| home.is_none()) {
                 env.insert("GIT_CONFIG_GLOBAL".into(), config.into());
             }

@@ -144,3 +144,20 @@ fn a_refusal_is_not_taken_for_the_command_s_own_exit() {
     let ran = world.sh(&[], "exit 71");
     assert_eq!((ran.code, &ran.report["status"]), (Some(71), &json!("exited")));
 }
+
+#[test]
+fn everyday_programs_start_and_print_nothing_of_their_own() {
+    let python = "from multiprocessing.shared_memory import SharedMemory; import socket
+SharedMemory(create=True, size=8).unlink(); print(socket.gethostbyname('localhost'))";
+    for (argv, expected) in [
+        (["python3", "-c", python], "127.0.0.1"),
+        (["node", "-p", "process.memoryUsage().rss > 0"], "true"),
+        (["sh", "-c", "git init -q new && git -C new symbolic-ref -q HEAD | cut -c -4"], "refs"),
+        (["zsh", "-c", "cat <<< here"], "here"),
+    ] {
+        let world = World::new();
+        let path = std::env::var_os("PATH").unwrap();
+        let ran = Ran::of(world.command(&[], &argv).0.env("PATH", path));
+        assert_eq!((ran.ok(), &*ran.stderr), (expected, ""), "{argv:?}");
+    }
+}

@@ -111,11 +111,7 @@ fn a_home_is_known_whatever_the_variable_says() {
         assert_eq!(world.probe(&by_name, &["read", text(&world.key)]), "ok");
 
         world.project = real;
-        let ran = world.run(&[], &["cat", ".ssh/id_rsa"]);
-        match world.has_namespaces() {
-            true => ran.failed_with("Permission denied"),
-            false => ran.refused(125, "cannot be hidden"),
-        }
+        world.run(&[], &["cat", ".ssh/id_rsa"]).failed_with("Permission denied");
         world.file(".bashrc", "");
         world.run(&[], &["true"]).refused(125, "cannot be the workspace");
     }

@@ -33,6 +33,16 @@ for (let round = 0; round < 400; round++) {
 """
 
 
+def write_project(here: Path) -> None:
+    (here / "src").mkdir()
+    (here / "Cargo.toml").write_text(CRATE)
+    (here / "src/lib.rs").write_text("".join(FUNCTION.format(index) for index in range(25)))
+    (here / "test_work.py").write_text(TESTS)
+    (here / ".env").write_text("KEY=value\n")
+    (here / "work.js").write_text(SCRIPT)
+    (here / "main.c").write_text('#include <stdio.h>\nint main(void) { puts(""); }\n')
+
+
 def main(stockade: Path) -> None:
     def compare(name: str, argv: Sequence[str], rounds: int, explained: bool = False) -> None:
         if not shutil.which(argv[0]):
@@ -45,13 +55,7 @@ def main(stockade: Path) -> None:
         row(f"{name} ({times['base']:.0f} ms)", ratio, "2x" if explained else "1.03x")
 
     with checkout() as here:
-        (here / "src").mkdir()
-        (here / "Cargo.toml").write_text(CRATE)
-        (here / "src/lib.rs").write_text("".join(FUNCTION.format(index) for index in range(25)))
-        (here / "test_work.py").write_text(TESTS)
-        (here / ".env").write_text("KEY=value\n")
-        (here / "work.js").write_text(SCRIPT)
-        (here / "main.c").write_text('#include <stdio.h>\nint main(void) { puts(""); }\n')
+        write_project(here)
         build = ["sh", "-c", "rm -rf target && cargo build --offline"]
         compare("a cargo build", build, 21)
         compare("a Python test run", [sys.executable, "-m", "unittest"], 21)

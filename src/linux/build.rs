@@ -12,7 +12,7 @@ use stockade_policy::Policy;
 use stockade_policy::error::{Context, Error, ErrorKind, Result};
 use stockade_policy::plan::linux::{Host, Plan};
 use stockade_policy::plan::{Enforcer, Setup, cannot_keep};
-use stockade_policy::profile::Guarantee;
+use stockade_policy::profile::{Guarantee, Limit};
 
 /// Why one plan was not carried out.
 enum Setback {
@@ -40,6 +40,9 @@ impl SandboxHandle {
         mut first: Option<First>,
         prefork: &Prefork,
     ) -> Result<(Self, SandboxFds)> {
+        if policy.limit(Limit::Memory).is_some() {
+            super::delegation::prepare();
+        }
         let mut host = Host::current();
         // Another run may be using those links, which must not give way to mount points in vain.
         if policy.written_home().is_some_and(home::has_links) {

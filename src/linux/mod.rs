@@ -2,6 +2,7 @@
 
 mod activity;
 mod build;
+mod delegation;
 mod etc_copy;
 mod meter;
 mod refusal;

@@ -220,6 +220,7 @@ impl Guard {
         if let Some((stop, thread)) = lock(&self.thread).take() {
             // By a write, since a child that another thread has forked may hold the pipe open.
             let _ = rustix::io::write(&stop, &[0]);
+            drop(stop);
             let _ = thread.join();
         }
         // A command that ends meanwhile waits, to report what is held.

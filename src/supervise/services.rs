@@ -70,8 +70,11 @@ impl Services {
                 .waiting
                 .push((listener, Box::new(|fd, _| stockade_notify::serve(context, fd))));
             // Starting the command can itself notify, and nobody is polling yet.
-            let can_wait =
-                Intercept::CONNECT | Intercept::UNIX | Intercept::LEAK_CHECKS | Intercept::GROUPS;
+            let can_wait = Intercept::CONNECT
+                | Intercept::UNIX
+                | Intercept::LEAK_CHECKS
+                | Intercept::GROUPS
+                | Intercept::SET_GID;
             if !can_wait.contains(instance.handle.plan.intercept) {
                 services.start(0)?;
             }

@@ -103,7 +103,7 @@ print(outcome(lambda: udp().sendto(b'{text}', to)), outcome(lambda: udp().connec
       outcome(lambda: socket.socket().sendto(b'{text}', socket.MSG_FASTOPEN, to)))"
         )
     };
-    let errors = ["ENETUNREACH ENETUNREACH ENETUNREACH", "EACCES EACCES ENOTSUP"];
+    let errors = ["ENETUNREACH ENETUNREACH ENETUNREACH", "ENETUNREACH ENETUNREACH ENOTSUP"];
     for (host, errors) in TIERS.into_iter().zip(errors) {
         let ran = python((host, "direct"), &format!("--allow-host {SERVER}"), &send("inside"));
         assert_eq!(ran.ok(), errors);

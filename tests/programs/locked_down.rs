@@ -135,3 +135,99 @@ fn supervised_file_calls_give_what_the_kernel_does() {
         }
     }
 }
+
+#[test]
+fn tmp_is_the_runs_own() {
+    needs!("python3");
+    for world in TIERS.map(World::on) {
+        let hosts = tempfile::NamedTempFile::new_in("/tmp").unwrap();
+        let name = common::text(hosts.path());
+        std::fs::write(name, "the host's").unwrap();
+        world.denies(&[], &["read", name], "ENOENT");
+        let script = format!(
+            "echo mine > {name}; mkdir /tmp/d; mv {name} /tmp/d/f; ln -s /tmp/d/f /tmp/link; cat /tmp/link
+            cp /bin/dash /tmp/d/sh; printf '#!/tmp/d/sh -e\\necho $1' > /tmp/script; chmod +x /tmp/script
+            /tmp/script started; mkfifo /tmp/fifo; cat /tmp/fifo & echo piped > /tmp/fifo; wait
+            python3 -c 'from socket import *; s = socket(1); s.bind(\"/tmp/s\"); s.listen(); socket(1).connect(\"/tmp/s\")'
+            mkdir -p \"$PWD/a/b\" ~/a/b; (cd /; mkdir -p tmp/e/f); test -d a/b -a -d /tmp/e/f
+            cd /tmp/d; ls; rm -r /tmp/d; test ! -e /tmp/d"
+        );
+        let ran = world.run(&[], &["sh", "-ec", &script]);
+        assert_eq!(ran.ok(), "mine\nstarted\npiped\nf\nsh");
+        assert_eq!(std::fs::read_to_string(name).unwrap(), "the host's");
+    }
+}
+
+#[test]
+fn signals_and_threads_do_not_upset_calls_in_tmp() {
+    needs!("python3");
+    let program = "import os, signal, threading
+seen = []
+signal.signal(signal.SIGALRM, lambda *_: seen.append(1)); signal.siginterrupt(signal.SIGALRM, False)
+signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+def work(name):
+    for _ in range(200): os.mkdir(name); os.stat(name); os.rmdir(name)
+    done.append(name)
+done = []
+threads = [threading.Thread(target=work, args=[f'/tmp/{it}']) for it in 'ab']
+[it.start() for it in threads]; work('/tmp/c'); [it.join() for it in threads]
+signal.setitimer(signal.ITIMER_REAL, 0)
+print(len(done), bool(seen), signal.pthread_sigmask(signal.SIG_BLOCK, []))";
+    assert_eq!(python(&World::on(Host::Docker), program).ok(), "3 True set()");
+}
+
+#[test]
+fn datagrams_pass_between_the_runs_own_sockets() {
+    needs!("python3");
+    let program = "import os, socket
+a, b = (socket.socket(type=socket.SOCK_DGRAM) for _ in 'ab')
+a.bind(('127.0.0.1', 0)); b.sendto(b'1', a.getsockname())
+first, sender = a.recvfrom(9); a.sendmsg([b'2', b'3'], [], 0, sender)
+b.connect(a.getsockname()); os.write(b.fileno(), b'4')
+c, d = socket.socketpair(type=socket.SOCK_DGRAM); c.send(b'5'); c.send(b'6')
+print(*(it.decode() for it in [first, b.recv(9), a.recv(9), d.recv(9)]))";
+    for world in TIERS.map(World::on) {
+        assert_eq!(python(&world, program).ok(), "1 23 4 5");
+    }
+}
+
+#[test]
+fn no_datagram_reaches_the_hosts_sockets() {
+    needs!("python3");
+    let hosts = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    hosts.set_nonblocking(true).unwrap();
+    let program = format!(
+        "import ctypes, errno, socket
+s, to = socket.socket(type=socket.SOCK_DGRAM), ('127.0.0.1', {})
+def attempt(send):
+    try: send()
+    except OSError as error: return errno.errorcode[error.errno]
+    return 'sent'
+s.connect(to); first = attempt(lambda: s.send(b'x'))
+ctypes.CDLL(None).connect(s.dup().detach(), bytes(16), 16)
+print(first, attempt(lambda: s.dup().sendto(b'x', to)))",
+        hosts.local_addr().unwrap().port()
+    );
+    let world = World::on(Host::Docker);
+    assert_eq!(python(&world, &program).ok(), "ECONNREFUSED EPIPE");
+    assert!(hosts.recv(&mut [0; 8]).is_err());
+    assert_eq!(Ran::of(world.bare("python3").args(["-c", &program])).ok(), "sent sent");
+    assert!(hosts.recv(&mut [0; 8]).is_ok());
+}
+
+#[test]
+fn a_directory_is_hidden_in_a_writable_grant_and_what_is_built_there_runs() {
+    for world in TIERS.map(World::on) {
+        world.file("private/deep/key", common::SECRET);
+        let flags = ["--deny", "private"];
+        world.denies(&flags, &["read", "private/deep/key"], "EACCES");
+        world.denies(&flags, &["list", "private"], "EACCES");
+        world.set_up("cp /bin/echo private/tool");
+        let script = "mkdir new; cp /bin/echo new; new/echo built; private/tool leaked; echo $?";
+        let ran = world.sh(&flags, script);
+        assert_eq!(ran.ok(), world.by_tier("built\n126", "built\n137"));
+        world.script("script", format!("#!{}/private/tool leaked", common::text(&world.project)));
+        world.run(&flags, &["./script"]).refused(126, "may not run");
+        assert!(world.run(&[], &["./script"]).ok().starts_with("leaked "));
+    }
+}

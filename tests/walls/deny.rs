@@ -34,16 +34,12 @@ fn a_denied_path_fails_to_open_and_never_reads_as_empty() {
 }
 
 #[test]
-fn a_file_is_denied_inside_a_writable_grant_and_a_directory_only_with_mounts() {
+fn a_file_or_a_directory_is_denied_inside_a_writable_grant() {
     for world in worlds() {
         world.file("keys/key", SECRET);
         world.denies(&["--deny", "keys/key"], &["read", "keys/key"], "EACCES");
         world.sh(&["--deny", "keys/key"], "echo new > keys/new && cat keys/new").ok();
-        if world.has_namespaces() {
-            world.denies(&["--deny", "keys"], &["list", "keys"], "EACCES");
-        } else {
-            world.run(&["--deny", "keys"], &["ls"]).refused(125, "--without protect");
-        }
+        world.denies(&["--deny", "keys"], &["list", "keys"], "EACCES");
     }
 }
 

@@ -13,7 +13,7 @@ fn the_hosts_loopback_is_out_of_reach() {
     let [tcp, udp] = [tcp.local_addr(), udp.local_addr()].map(|it| it.unwrap().to_string());
     for world in worlds() {
         world.denies(&[], &["connect", &tcp], "ECONNREFUSED");
-        world.denies(&[], &["udp", &udp], world.by_tier("ECONNREFUSED", "EACCES"));
+        world.denies(&[], &["udp", &udp], "ECONNREFUSED");
         assert_eq!(world.probe(&["--net", "host"], &["connect", &tcp]), "ok");
         assert_eq!(
             world.probe(&["--host-port", tcp.split(':').nth(1).unwrap()], &["connect", &tcp]),

@@ -1,12 +1,14 @@
 //! `connect`. A connection to an allowed destination is diverted to the gateway, so every TCP
 //! client works unchanged and none ever holds a socket that reaches past loopback.
 
+pub(crate) mod datagrams;
 mod divert;
 mod socket;
 
-use super::Notifier;
 use super::caller::Caller;
 use super::own_sockets::{OwnSockets, PortOwner};
+use super::restate::Argument;
+use super::{Notifier, in_background};
 use crate::sys::{Response, Slot, connect_raw};
 use rustix::io::{Errno, Result};
 use rustix::net::{SocketType, sockopt};
@@ -15,7 +17,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
 use stockade_gateway::Route;
 use stockade_jail::GATEWAY;
 use stockade_jail::sys::{errno, path_of};
@@ -24,8 +25,6 @@ use stockade_policy::plan::linux::Intercept;
 use stockade_policy::profile::{Guarantee, Host};
 use stockade_policy::{Denial, Operation, Verdict};
 
-/// Connections that may be waiting, each on a thread of the supervisor's.
-pub(crate) const MAX_WAITING: usize = 512;
 const DNS_PORT: u16 = 53;
 
 #[derive(Default)]
@@ -33,6 +32,7 @@ pub(crate) struct Sockets {
     own: OwnSockets,
     unused: socket::Unused,
     diversion: divert::Diversion,
+    datagrams: datagrams::Datagrams,
 }
 
 enum Address<'a> {
@@ -63,13 +63,11 @@ impl<'a> Address<'a> {
     }
 }
 
-/// Runs `wait` while other calls are answered.
-fn in_background(wait: impl FnOnce() + Send + 'static) -> Result<()> {
-    std::thread::Builder::new().stack_size(64 << 10).spawn(wait).map(drop).map_err(errno)
-}
-
 impl Notifier {
     pub(super) fn connect(&mut self, caller: &Caller) -> Result<Option<Response>> {
+        if self.datagram_socket(caller).is_some() {
+            return self.connect_datagrams(caller).map(Some);
+        }
         let is_ours_to_make = self.intercepts(Intercept::UNIX | Intercept::IP);
         let [_, address, length, ..] = caller.call.arguments;
         let length = length as u32 as usize;
@@ -80,6 +78,9 @@ impl Notifier {
             Err(_) if !is_ours_to_make => return Ok(Some(Response::Continue)),
             bytes => bytes?,
         };
+        if let Some(moved) = self.address_in_own_tmp(&bytes) {
+            bytes = moved;
+        }
         if let Address::File(path) = Address::parse(&bytes)
             && let Some(agent) = self.signing_agent(path)
         {
@@ -119,6 +120,27 @@ impl Notifier {
             bytes.splice(2.., path_of(file).into_bytes());
         }
         self.connect_for(caller, self.socket_of(caller, socket)?, bytes, file).map(|()| None)
+    }
+
+    /// The real address of a socket that is named in `/tmp`.
+    fn address_in_own_tmp(&self, address: &[u8]) -> Option<Vec<u8>> {
+        let Address::File(path) = Address::parse(address) else { return None };
+        Some([&address[..2], self.in_own_tmp(path)?.as_os_str().as_bytes()].concat())
+    }
+
+    /// Gives nothing if the response will be sent later.
+    pub(super) fn bind(&mut self, caller: &Caller) -> Result<Option<Response>> {
+        if let Some((_, family)) = self.datagram_socket(caller) {
+            return Ok(Some(Response::Return(self.bind_datagrams(caller, family))));
+        }
+        let [_, address, length, ..] = caller.call.arguments;
+        let length = (length as u32 as usize).min(size_of::<libc::sockaddr_storage>());
+        let given = caller.bytes(address, length).unwrap_or_default();
+        let Some(moved) = self.address_in_own_tmp(&given) else {
+            return Ok(Some(self.remember_socket(caller)));
+        };
+        let changes = vec![(2, Argument::Number(moved.len() as u64)), (1, Argument::Bytes(moved))];
+        self.restate(caller, changes, false).map(|()| None)
     }
 
     /// Where a connection leaves the sandbox for, or nothing if it stays inside.
@@ -165,10 +187,7 @@ impl Notifier {
             if is_local {
                 return Ok(None);
             }
-            // Resolvers connect datagram sockets just to see which addresses have a route.
-            let verdict = Verdict::denied(format!("{host}:{port}/udp"), "only TCP can leave", None);
-            self.journal.deny(Denial::new(Operation::Connect, verdict).as_probe(true));
-            return Err(Errno::NETUNREACH);
+            return Err(self.refuse_datagram(format_args!("{host}:{port}")));
         }
         if is_proxy {
             Ok(Some(Route::Proxy))
@@ -179,6 +198,13 @@ impl Notifier {
         } else {
             Err(Errno::NETUNREACH)
         }
+    }
+
+    /// Resolvers connect datagram sockets just to see which addresses have a route.
+    fn refuse_datagram(&self, to: impl std::fmt::Display) -> Errno {
+        let verdict = Verdict::denied(format!("{to}/udp"), "only TCP can leave", None);
+        self.journal.deny(Denial::new(Operation::Connect, verdict).as_probe(true));
+        Errno::NETUNREACH
     }
 
     /// Opens the socket file at `path` if it is the sandbox's own or has been granted.
@@ -207,13 +233,10 @@ impl Notifier {
         address: Vec<u8>,
         file: Option<OwnedFd>,
     ) -> Result<()> {
-        if Arc::strong_count(&self.listener) > MAX_WAITING {
-            return Err(Errno::AGAIN);
-        }
         // On a thread even if it does not block now: the caller shares that flag and can clear it.
         let listener = self.listener.clone();
         let call = caller.call;
-        in_background(move || {
+        in_background(&self.listener, move || {
             let connect = || connect_raw(socket.as_fd(), &address);
             // On loopback it has nearly always finished. A caller that had to ask again would, where
             // its socket cannot be copied, be starting over.

@@ -143,6 +143,24 @@ impl Change {
 }
 
 impl FileCall {
+    pub(crate) fn places(self) -> impl Iterator<Item = Place> {
+        let (first, second) = match self {
+            Self::Rename { from, to, .. } | Self::HardLink { from, to } => (from, Some(to)),
+            Self::Look(at)
+            | Self::Access(at, _)
+            | Self::Exec(at)
+            | Self::Stat { at, .. }
+            | Self::Open { at, .. }
+            | Self::MakeDirectory { at, .. }
+            | Self::MakeNode { at, .. }
+            | Self::MakeLink { at, .. }
+            | Self::Remove { at, .. }
+            | Self::Truncate { at, .. }
+            | Self::Change { at, .. } => (at, None),
+        };
+        [first].into_iter().chain(second)
+    }
+
     pub(crate) fn open([path, flags, mode, ..]: [u64; 6]) -> Self {
         Self::openat([AT_FDCWD as u64, path, flags, mode, 0, 0])
     }
@@ -203,4 +221,9 @@ pub(crate) fn is_writing(flags: OFlags) -> bool {
 /// Whether an open with `flags` gives a file to read and nothing more.
 pub(crate) fn is_reading(flags: OFlags) -> bool {
     !flags.intersects(OFlags::ACCMODE | OFlags::PATH | OFlags::DIRECTORY)
+}
+
+/// Whether an open with `flags` can only give a directory to list.
+pub(crate) fn is_listing(flags: OFlags) -> bool {
+    flags.contains(OFlags::DIRECTORY) && !flags.intersects(OFlags::ACCMODE | OFlags::PATH)
 }

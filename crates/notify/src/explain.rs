@@ -5,10 +5,11 @@ use super::caller::Caller;
 use super::decode::{FileCall, Place, is_writing};
 use super::own_sockets::tcp_listeners;
 use rustix::fs::OFlags;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use stockade_jail::procfs;
 use stockade_jail::seccomp::{Arch, Filter};
 use stockade_policy::paths::{Kind, Resolved, Resolver};
+use stockade_policy::plan::home::OWN_TMP;
 use stockade_policy::plan::linux::Intercept;
 use stockade_policy::profile::Host;
 use stockade_policy::{Access, Denial, Flag, Operation, Verdict, is_often_probed};
@@ -91,15 +92,14 @@ impl Notifier {
             if place.follow { resolver.resolve(path) } else { resolver.resolve_name(path) }
         };
         let Ok(mut at) = resolve(&path) else { return };
-        // What a home at another path lacks, the command was looking for in the real one.
+        // What its own home or `/tmp` lacks, the command was looking for in the host's.
         let needed =
             if matches!(need, Need::Any | Need::New) { at.path.parent() } else { Some(&*at.path) };
-        if let Some(inside) = self.plan.moved_home().and_then(|it| at.path.strip_prefix(it).ok())
+        if let Some(real) = self.stands_for(&at.path)
             && needed.is_some_and(|it| it.symlink_metadata().is_err())
         {
-            path = policy.caller.home.join(inside);
-            let Ok(real) = resolve(&path) else { return };
-            at = real;
+            let Ok(resolved) = resolve(&real) else { return };
+            (path, at) = (real, resolved);
         }
         let operation = match need {
             Need::Sight => Operation::Read,
@@ -132,6 +132,13 @@ impl Notifier {
             need == Need::Sight || is_listing && policy.files.below(&at.path).next().is_some();
         let only_looks = only_looks || path.ends_with("index.lock") && only_refreshes_index(caller);
         self.note_denial(operation, verdict, &path, only_looks);
+    }
+
+    /// The host's path that `path` takes the place of, in a sandbox with no mounts.
+    fn stands_for(&self, path: &Path) -> Option<PathBuf> {
+        let moved = |own: &Path, hosts: &Path| Some(hosts.join(path.strip_prefix(own).ok()?));
+        let in_home = self.plan.moved_home().and_then(|own| moved(own, &self.policy.caller.home));
+        in_home.or_else(|| moved(&self.plan.scratch_directory()?.join(OWN_TMP), "/tmp".as_ref()))
     }
 
     /// Whether the call finds something of the sandbox's own in place of the host's file.

@@ -1,8 +1,8 @@
 //! Opening a FIFO for the command. That waits for the other end, so it is done on a thread which
 //! gives up when the caller has gone.
 
-use super::Notifier;
 use super::caller::Caller;
+use super::{Notifier, in_background};
 use crate::sys::Response;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, Mode, OFlags};
@@ -48,7 +48,7 @@ impl Notifier {
             let response = opened.map(|fd| Response::Descriptor { fd, close_on_exec });
             listener.respond(&call, response.unwrap_or_else(|errno| Response::Return(Err(errno))));
         };
-        std::thread::Builder::new().spawn(wait).map(|_| None).map_err(errno)
+        in_background(&self.listener, wait).map(|()| None)
     }
 }
 

@@ -14,43 +14,54 @@ mod decode;
 mod explain;
 mod fifos;
 mod git;
+mod hidden_programs;
 mod metadata;
 mod name;
 mod own_proc;
 mod own_sockets;
 mod processes;
 mod reads;
+mod restate;
 mod shared_memory;
 mod staged_renames;
 mod stand_ins;
 mod sys;
 mod table;
 mod terminals;
+mod tmp;
 mod umask;
+mod workers;
 mod writes;
 
 pub use table::rules;
 
 use caller::Caller;
-use decode::{Change, FileCall, is_reading, is_writing};
-use rustix::event::{PollFd, PollFlags, poll};
+use decode::{Change, FileCall, is_listing, is_reading, is_writing};
+use restate::Argument;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
-use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::Receiver;
 use std::time::SystemTime;
 use stockade_gateway::Gateway;
 use stockade_jail::Jail;
 use stockade_jail::seccomp::{Action, Arch, Filter};
+use stockade_jail::sys::errno;
 use stockade_policy::Policy;
 use stockade_policy::journal::Journal;
 use stockade_policy::plan::Setup;
 use stockade_policy::plan::linux::{Intercept, OVERFLOW_GID, Plan};
-use sys::{Listener, Response};
+use sys::{Call, Listener, Response};
 use table::Handler;
 
+/// Calls that may be waiting, each on a thread of the supervisor's.
+const MAX_WAITING: usize = 512;
+
 /// The sandbox whose calls are answered.
+#[derive(Clone)]
 pub struct Context {
     pub policy: Arc<Policy>,
     pub setup: Arc<Setup>,
@@ -73,48 +84,89 @@ struct Notifier {
     sockets: connect::Sockets,
     git: git::GitFiles,
     began: SystemTime,
-    stand_ins: stand_ins::StandIns,
-    terminals: terminals::Terminals,
     shared_memory: shared_memory::SharedMemory,
-    /// The run has a directory in `/proc` open, so a relative path can lead there.
-    has_listed_proc: Cell<bool>,
+    shared: Arc<Shared>,
 }
 
-/// Answers the calls that arrive on `listener`, on this thread, until the sandbox is empty. Should
-/// it stop sooner, the kernel fails each of them.
-pub fn serve(context: Context, listener: OwnedFd) {
+/// What calls on files need to know of earlier ones, whichever thread answered those.
+struct Shared {
+    stand_ins: stand_ins::StandIns,
+    terminals: terminals::Terminals,
+    traced: restate::Traced,
+    /// The run has a directory in `/proc` open, so a relative path can lead there.
+    has_listed_proc: AtomicBool,
+    /// The first exec has been made. That one is init's, of a program that the policy has judged.
+    has_launched: AtomicBool,
+}
+
+/// Answers the calls that arrive on `listener` until the sandbox is empty. Should it stop sooner,
+/// the kernel fails each of them.
+pub fn serve(mut context: Context, listener: OwnedFd) {
     if stockade_jail::sys::drop_capabilities().is_err() {
         return;
     }
-    let listener = Arc::new(Listener::new(listener));
-    let handlers = table::handlers(context.plan.intercept);
-    let mut notifier = Notifier::new(context, listener.clone());
-    while has_call(&listener) {
-        let Ok(call) = listener.receive() else { continue };
-        let caller = Caller { call, listener: &listener, last_string: None.into() };
-        match notifier.handle(&caller, handlers.get(&call.number).copied()) {
-            Ok(Some(response)) => listener.respond(&call, response),
-            Ok(None) => {}
-            Err(errno) => listener.respond(&call, Response::Return(Err(errno))),
-        }
+    let intercept = context.plan.intercept;
+    if intercept.intersects(Intercept::EXPLAIN | Intercept::READS) && !context.jail.has_namespaces()
+    {
+        context.policy = context.policy.without_mounts().into();
     }
+    let listener = Arc::new(Listener::new(listener));
+    let handlers = table::handlers(intercept);
+    let shared = Arc::new(Shared {
+        stand_ins: stand_ins::StandIns::new(&context.policy, &context.plan),
+        terminals: terminals::Terminals::default(),
+        traced: restate::Traced::default(),
+        has_listed_proc: false.into(),
+        has_launched: false.into(),
+    });
+    let new_notifier = || Notifier::new(context.clone(), listener.clone(), shared.clone());
+    // git's writes are judged by those before them.
+    let may_overlap =
+        !intercept.intersects(Intercept::COMMITS | Intercept::RENAMES) && !context.policy.commits();
+    let mut notifier = new_notifier();
+    std::thread::scope(|scope| {
+        let mut workers = workers::Workers::new(scope);
+        let mut has_next = false;
+        while has_next || has_call(&listener, None) {
+            let received = listener.receive();
+            let handler = received.ok().and_then(|call| handlers.get(&call.number));
+            has_next = may_overlap
+                && matches!(handler, Some(Handler::File(_)))
+                && has_call(&listener, Some(&Timespec::default()));
+            let Ok(call) = received else { continue };
+            let work = || {
+                |calls: Receiver<Call>| {
+                    let mut notifier = new_notifier();
+                    for call in calls {
+                        notifier.answer(call, handlers.get(&call.number).copied());
+                    }
+                }
+            };
+            if !(has_next && workers.offer(call, work)) {
+                notifier.answer(call, handler.copied());
+                has_next = false;
+            }
+        }
+    });
 }
 
-fn has_call(listener: &Listener) -> bool {
+/// Runs `wait` while other calls are answered. It must hold a copy of `listener`, by which it is counted.
+fn in_background(listener: &Arc<Listener>, wait: impl FnOnce() + Send + 'static) -> Result<()> {
+    if Arc::strong_count(listener) > MAX_WAITING {
+        return Err(Errno::AGAIN);
+    }
+    std::thread::Builder::new().stack_size(64 << 10).spawn(wait).map(drop).map_err(errno)
+}
+
+fn has_call(listener: &Listener, timeout: Option<&Timespec>) -> bool {
     let mut fds = [PollFd::new(listener, PollFlags::IN)];
-    rustix::io::retry_on_intr(|| poll(&mut fds, None)).is_ok()
+    rustix::io::retry_on_intr(|| poll(&mut fds, timeout)).is_ok()
         && fds[0].revents().contains(PollFlags::IN)
 }
 
 impl Notifier {
-    fn new(context: Context, listener: Arc<Listener>) -> Self {
-        let Context { mut policy, setup, plan, jail, journal, gateway } = context;
-        if plan.intercept.intersects(Intercept::EXPLAIN | Intercept::READS)
-            && !jail.has_namespaces()
-        {
-            policy = policy.without_mounts().into();
-        }
-        let stand_ins = stand_ins::StandIns::new(&policy, &plan);
+    fn new(context: Context, listener: Arc<Listener>, shared: Arc<Shared>) -> Self {
+        let Context { policy, setup, plan, jail, journal, gateway } = context;
         let seccomp = &plan.spec.seccomp;
         let filter = seccomp.notifies_refusals.then(|| Filter::for_sandbox(Arch::NATIVE, seccomp));
         Self {
@@ -129,10 +181,18 @@ impl Notifier {
             sockets: connect::Sockets::default(),
             git: git::GitFiles::default(),
             began: SystemTime::now(),
-            stand_ins,
-            terminals: terminals::Terminals::default(),
             shared_memory: shared_memory::SharedMemory::default(),
-            has_listed_proc: Cell::new(false),
+            shared,
+        }
+    }
+
+    fn answer(&mut self, call: Call, handler: Option<Handler>) {
+        let listener = self.listener.clone();
+        let caller = Caller { call, listener: &listener, last_string: None.into() };
+        match self.handle(&caller, handler) {
+            Ok(Some(response)) => listener.respond(&call, response),
+            Ok(None) => {}
+            Err(errno) => listener.respond(&call, Response::Return(Err(errno))),
         }
     }
 
@@ -156,6 +216,15 @@ impl Notifier {
         }
         let response = match handler.ok_or(Errno::NOSYS)? {
             Handler::Connect => return self.connect(caller),
+            Handler::Bind => return self.bind(caller),
+            Handler::MakePair => {
+                // It keeps the bounds of messages too, and cannot be given another address.
+                let kind = arguments[1] ^ (libc::SOCK_DGRAM ^ libc::SOCK_SEQPACKET) as u64;
+                return self
+                    .restate(caller, vec![(1, Argument::Number(kind))], false)
+                    .map(|()| None);
+            }
+            Handler::Send(form) => self.send(caller, form)?,
             Handler::MakeSocket => self.make_socket(caller)?,
             Handler::RememberSocket => self.remember_socket(caller),
             Handler::Attach => self.judge_attach(caller)?,
@@ -172,6 +241,19 @@ impl Notifier {
     }
 
     fn handle_file_call(&self, caller: &Caller, call: FileCall) -> Result<Option<Response>> {
+        let changes = match self.intercepts(Intercept::TMP) {
+            true => self.changes_for_tmp(caller, call),
+            false => Vec::new(),
+        };
+        let needs_judge = matches!(call, FileCall::Exec(_))
+            && self.intercepts(Intercept::HIDDEN_PROGRAMS)
+            && !self.shared.traced.has(caller.call.thread)
+            && self.shared.has_launched.swap(true, Relaxed);
+        if needs_judge || !changes.is_empty() {
+            return self
+                .restate(caller, changes, self.opens_fifo_in_tmp(caller, call))
+                .map(|()| None);
+        }
         if self.intercepts(Intercept::EXPLAIN) {
             self.note_refused_paths(caller, &call);
         }
@@ -205,7 +287,8 @@ impl Notifier {
                 Response::Return(self.change(caller, at, change))
             }
             FileCall::Open { at, flags, mode }
-                if is_reading(flags) && self.intercepts(Intercept::READS) =>
+                if is_reading(flags) && self.intercepts(Intercept::READS)
+                    || is_listing(flags) && self.intercepts(Intercept::LISTINGS) =>
             {
                 return self.open_to_read(caller, at, flags, mode);
             }

@@ -10,6 +10,7 @@ use rustix::io::{Errno, Result};
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// What is given of a process or a thread. Links are the kernel's to follow, and Landlock's to judge.
 const OF_A_PROCESS: &str = "auxv cgroup children cmdline comm cpuset environ fd fdinfo gid_map io \
@@ -52,7 +53,10 @@ impl Notifier {
         flags: OFlags,
     ) -> Option<Result<Response>> {
         let mut path = PathBuf::from(caller.string(at.path?).ok()?);
-        if path.is_relative() && at.dir != libc::AT_FDCWD && self.has_listed_proc.get() {
+        if path.is_relative()
+            && at.dir != libc::AT_FDCWD
+            && self.shared.has_listed_proc.load(Relaxed)
+        {
             path = caller.join(at.dir, &path).ok()?;
         }
         let path =
@@ -79,7 +83,7 @@ impl Notifier {
     }
 
     fn give(&self, file: Result<OwnedFd>, flags: OFlags) -> Result<Response> {
-        self.has_listed_proc.set(self.has_listed_proc.get() || flags.contains(OFlags::DIRECTORY));
+        self.shared.has_listed_proc.fetch_or(flags.contains(OFlags::DIRECTORY), Relaxed);
         Ok(Response::Descriptor { fd: file?, close_on_exec: flags.contains(OFlags::CLOEXEC) })
     }
 

@@ -6,19 +6,18 @@ use super::decode::Place;
 use crate::sys::{self, Response};
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags, Stat};
 use rustix::io::Result;
-use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
-use stockade_jail::sys::{errno, path_of};
+use std::sync::{Arc, Mutex};
+use stockade_jail::sys::{errno, lock, path_of};
 use stockade_policy::plan::linux::{Intercept, Plan};
 use stockade_policy::{Access, Policy};
 
-type StandIn = (Vec<u8>, Rc<File>);
+type StandIn = (Vec<u8>, Arc<File>);
 
 pub(super) struct StandIns {
     /// The last names of the masked files, and of the links to them.
@@ -26,7 +25,7 @@ pub(super) struct StandIns {
     /// The path of each masked or denied file, by device and inode.
     hidden: HashMap<(u64, u64), PathBuf>,
     /// `cp` wants to open the very file that it has looked at. Each is kept with its contents.
-    made: RefCell<HashMap<PathBuf, StandIn>>,
+    made: Mutex<HashMap<PathBuf, StandIn>>,
 }
 
 impl StandIns {
@@ -45,7 +44,7 @@ impl StandIns {
                     rule.node.map(|it| ((it.device, it.inode), path.clone()))
                 })
                 .collect(),
-            made: RefCell::default(),
+            made: Mutex::default(),
         }
     }
 }
@@ -61,7 +60,7 @@ impl Notifier {
                 .map(|meta| stockade_policy::paths::Node::from(&meta));
             node.zip(now.ok()).is_none_or(|(then, now)| then.identity() == now.identity())
         };
-        let known = self.stand_ins.hidden.get(&(stat.st_dev, stat.st_ino));
+        let known = self.shared.stand_ins.hidden.get(&(stat.st_dev, stat.st_ino));
         Ok(known.filter(is_same).cloned().unwrap_or(path))
     }
 
@@ -70,7 +69,7 @@ impl Notifier {
             return None;
         }
         let given = caller.string(at.path?).ok()?;
-        if !self.stand_ins.names.contains(Path::new(&given).file_name()?) {
+        if !self.shared.stand_ins.names.contains(Path::new(&given).file_name()?) {
             return None;
         }
         let file = caller.open(at).ok()?;
@@ -86,7 +85,7 @@ impl Notifier {
         self.policy.files.access(path) == Some(Access::Mask) || self.replacement(path).is_some()
     }
 
-    fn stand_in(&self, path: &Path) -> Result<Rc<File>> {
+    fn stand_in(&self, path: &Path) -> Result<Arc<File>> {
         let contents = if let Some(contents) = self.replacement(path) {
             contents.clone()
         // Settings can have changed since the launch.
@@ -95,7 +94,7 @@ impl Notifier {
         } else {
             self.policy.stand_in(path)
         };
-        let mut made = self.stand_ins.made.borrow_mut();
+        let mut made = lock(&self.shared.stand_ins.made);
         if let Some((_, file)) = made.get(path).filter(|(then, _)| *then == contents) {
             return Ok(file.clone());
         }
@@ -104,7 +103,7 @@ impl Notifier {
         file.write_all(&contents).map_err(errno)?;
         fs::fchmod(&file, Mode::from_raw_mode(0o644))?;
         fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
-        let file = Rc::new(file);
+        let file = Arc::new(file);
         made.insert(path.into(), (contents, file.clone()));
         Ok(file)
     }

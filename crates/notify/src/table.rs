@@ -1,6 +1,7 @@
 //! Each call that goes to the supervisor, with its handler, and the calls that are denied because
 //! they would get round one. Both the seccomp filter and the dispatch are made from this table.
 
+use crate::connect::datagrams::{FIRST_NUMBER, NUMBERS, Send};
 use crate::decode::FileCall::{
     self, Access, Exec, HardLink, Look, MakeDirectory, MakeLink, MakeNode, Remove, Rename, Stat,
     Truncate,
@@ -15,7 +16,11 @@ use stockade_policy::plan::linux::{Intercept, OVERFLOW_GID};
 #[derive(Clone, Copy)]
 pub enum Handler {
     Connect,
+    Bind,
     MakeSocket,
+    /// `socketpair`, of datagrams.
+    MakePair,
+    Send(Send),
     /// Note that the socket is the sandbox's own.
     RememberSocket,
     MapFile,
@@ -67,12 +72,15 @@ const OWN_FILES: Intercept = Intercept::OWN_FILES;
 const LEAK_CHECKS: Intercept = Intercept::LEAK_CHECKS;
 const GROUPS: Intercept = Intercept::GROUPS;
 const SET_GID: Intercept = Intercept::SET_GID;
-const LOOKING: Intercept = PRIVATE.union(READING);
+const TMP: Intercept = Intercept::TMP;
+const NAMING: Intercept = TMP.union(READING);
+const RUNNING: Intercept = Intercept::HIDDEN_PROGRAMS.union(NAMING);
+const LOOKING: Intercept = PRIVATE.union(NAMING);
 const HIDING: Intercept = Intercept::MASKS.union(Intercept::READS).union(PRIVATE);
 const DESCRIBING: Intercept = Intercept::MASKS.union(READING);
-const WRITING: Intercept = Intercept::WRITES.union(READING);
+const WRITING: Intercept = Intercept::WRITES.union(NAMING);
 const RENAMING: Intercept = Intercept::RENAMES.union(WRITING);
-const CHANGING: Intercept = METADATA.union(READING);
+const CHANGING: Intercept = METADATA.union(NAMING);
 const TOUCHING: Intercept = CHANGING.union(Intercept::COMMITS);
 /// A guarantee rests on the supervisor.
 const ENFORCING: Intercept = UNIX
@@ -84,8 +92,11 @@ const ENFORCING: Intercept = UNIX
     .union(SET_GID)
     .union(HIDING);
 
-const SOCK_TYPE_MASK: c_int = 0xf;
+pub const SOCK_TYPE_MASK: c_int = 0xf;
 const IS_NOT_STREAM: Test = Test::masked(1, SOCK_TYPE_MASK, SOCK_STREAM).not();
+const IS_NOT_SEQPACKET: Test = Test::masked(1, SOCK_TYPE_MASK, SOCK_SEQPACKET).not();
+const IS_DATAGRAM: Test = Test::masked(1, SOCK_TYPE_MASK, SOCK_DGRAM);
+const MAY_BE_UDP: &[Test] = &[Test::masked(0, !(NUMBERS - 1), FIRST_NUMBER)];
 const IS_NOT_NETLINK: Test = Test::is(0, AF_NETLINK).not();
 const O_WRITING: c_int = O_WRONLY | O_RDWR | O_CREAT | O_TRUNC;
 /// An open with none of these can read a file. Landlock refuses to let a hidden one be written.
@@ -113,35 +124,48 @@ const DOES_MORE_THAN_LOOK: [Test; 4] = [
 const TABLE: &[Row] = &[
     // Connections.
     notify(Intercept::CONNECT.union(UNIX).union(IP), "connect", &[], Handler::Connect),
-    notify(UNIX.union(READING), "bind", &[], Handler::RememberSocket),
+    notify(UNIX.union(NAMING), "bind", &[], Handler::Bind),
     notify(IP, "listen", &[], Handler::RememberSocket),
     notify(IP, "socket", &[Test::is(0, AF_UNIX).not(), IS_NOT_NETLINK], Handler::MakeSocket),
     // A datagram names its destination in memory, with no `connect` to judge.
-    deny(UNIX, "socket socketpair",
-        &[Test::is(0, AF_UNIX), IS_NOT_STREAM, Test::masked(1, SOCK_TYPE_MASK, SOCK_SEQPACKET).not()], EACCES),
+    deny(UNIX, "socket", &[Test::is(0, AF_UNIX), IS_NOT_STREAM, IS_NOT_SEQPACKET], EACCES),
+    deny(UNIX, "socketpair", &[IS_NOT_STREAM, IS_NOT_SEQPACKET, IS_DATAGRAM.not()], EACCES),
+    notify(UNIX, "socketpair", &[IS_DATAGRAM], Handler::MakePair),
     // This kind lists the interfaces. With no capability it changes nothing, and reaches only the kernel.
     deny(IP, "socket", &[Test::is(0, AF_NETLINK), Test::is(2, NETLINK_ROUTE).not()], EACCES),
-    deny(IP, "socket", &[Test::is(0, AF_UNIX).not(), IS_NOT_NETLINK, IS_NOT_STREAM], EACCES),
+    deny(IP, "socket", &[Test::is(0, AF_UNIX).not(), IS_NOT_NETLINK, IS_NOT_STREAM, IS_DATAGRAM.not()], EACCES),
+    notify(IP, "write", MAY_BE_UDP, Handler::Send(Send::Write)),
+    notify(IP, "writev", MAY_BE_UDP, Handler::Send(Send::Vector)),
+    notify(IP, "sendto", MAY_BE_UDP, Handler::Send(Send::To)),
+    notify(IP, "sendmsg", MAY_BE_UDP, Handler::Send(Send::Message)),
+    notify(IP, "sendmmsg", MAY_BE_UDP, Handler::Send(Send::Messages)),
     // TCP Fast Open connects as it sends.
     deny(IP, "sendto sendmmsg", &[Test::has_any(3, MSG_FASTOPEN)], EOPNOTSUPP),
     deny(IP, "sendmsg", &[Test::has_any(2, MSG_FASTOPEN)], EOPNOTSUPP),
 
     // Reading.
-    file(READING, "chdir", |a| Look(Place::file(a[0]))),
+    file(NAMING, "chdir", |a| Look(Place::file(a[0]))),
     file(LOOKING, "access", |a| Access(Place::file(a[0]), a[1] as i32)),
     file(LOOKING, "faccessat", |a| Access(Place::at(a[0], a[1], 0), a[2] as i32)),
     file(LOOKING, "faccessat2", |a| Access(Place::at(a[0], a[1], a[3]), a[2] as i32)),
-    file(DESCRIBING.union(PRIVATE), "stat", |a| Stat { at: Place::file(a[0]), to: a[1], mask: None }),
-    file(DESCRIBING, "lstat", |a| Stat { at: Place::entry(a[0]), to: a[1], mask: None }),
+    file(DESCRIBING.union(LOOKING), "stat", |a| Stat { at: Place::file(a[0]), to: a[1], mask: None }),
+    file(DESCRIBING.union(TMP), "lstat", |a| Stat { at: Place::entry(a[0]), to: a[1], mask: None }),
     notify(DESCRIBING, "statx", &[Test::has_any(2, AT_EMPTY_PATH).not()], Handler::File(FileCall::statx)),
     notify(DESCRIBING, "newfstatat", &[Test::has_any(3, AT_EMPTY_PATH).not()], Handler::File(FileCall::fstatat)),
+    // A path from another directory than the working one is next to never absolute.
+    notify(TMP, "statx", &[Test::is(0, AT_FDCWD)], Handler::File(FileCall::statx)),
+    notify(TMP, "newfstatat", &[Test::is(0, AT_FDCWD)], Handler::File(FileCall::fstatat)),
+    file(TMP, "readlink", |a| Look(Place::entry(a[0]))),
+    file(TMP, "readlinkat", |a| Look(Place::entry_at(a[0], a[1]))),
+    file(TMP, "statfs", |a| Look(Place::file(a[0]))),
+    file(TMP, "inotify_add_watch", |a| Look(Place::file(a[1]))),
     // Not the `lstat` that `git status` makes of every file.
     notify(PRIVATE, "statx", &[Test::has_any(2, AT_NOT_FOLLOWING).not()], Handler::File(FileCall::statx)),
     notify(PRIVATE, "newfstatat", &[Test::has_any(3, AT_NOT_FOLLOWING).not()], Handler::File(FileCall::fstatat)),
-    file(READING, "execve", |a| Exec(Place::file(a[0]))),
-    file(READING, "execveat", |a| Exec(Place::at(a[0], a[1], a[4]))),
-    file(READING, "open", FileCall::open),
-    file(READING, "openat", FileCall::openat),
+    file(RUNNING, "execve", |a| Exec(Place::file(a[0]))),
+    file(RUNNING, "execveat", |a| Exec(Place::at(a[0], a[1], a[4]))),
+    file(NAMING, "open", FileCall::open),
+    file(NAMING, "openat", FileCall::openat),
     notify(HIDING, "open", &[Test::masked(1, O_NOT_READING, 0)], Handler::File(FileCall::open)),
     notify(HIDING, "openat", &[Test::masked(2, O_NOT_READING, 0)], Handler::File(FileCall::openat)),
     notify(OWN_FILES, "open", &[Test::masked(1, O_ACCMODE | O_PATH, 0)], Handler::File(FileCall::open)),

@@ -8,11 +8,12 @@ use super::fifos::reopen;
 use crate::sys::Response;
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{Errno, Result};
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
+use std::sync::Mutex;
+use stockade_jail::sys::lock;
 
 /// The host has a few thousand for everyone.
 const MAX_TERMINALS: usize = 256;
@@ -20,7 +21,7 @@ const MULTIPLEXER: &str = "/dev/ptmx";
 
 /// The inner end of each, by its path. The host can be given that path again, but never that inode.
 #[derive(Default)]
-pub(super) struct Terminals(RefCell<HashMap<OsString, OwnedFd>>);
+pub(super) struct Terminals(Mutex<HashMap<OsString, OwnedFd>>);
 
 fn is_open(inner: &OwnedFd) -> bool {
     fs::fstat(inner).is_ok_and(|stat| stat.st_nlink > 0)
@@ -28,7 +29,7 @@ fn is_open(inner: &OwnedFd) -> bool {
 
 impl Terminals {
     fn make(&self, flags: OFlags) -> Result<OwnedFd> {
-        let mut terminals = self.0.borrow_mut();
+        let mut terminals = lock(&self.0);
         terminals.retain(|_, inner| is_open(inner));
         if terminals.len() >= MAX_TERMINALS {
             return Err(Errno::NOSPC);
@@ -42,7 +43,7 @@ impl Terminals {
     }
 
     fn open_inner(&self, path: &OsStr, flags: OFlags) -> Option<Result<OwnedFd>> {
-        let terminals = self.0.borrow();
+        let terminals = lock(&self.0);
         terminals.get(path).filter(|inner| is_open(inner)).map(|inner| reopen(inner, flags))
     }
 }
@@ -57,9 +58,9 @@ impl Notifier {
     ) -> Option<Result<Response>> {
         let path = caller.string(at.path?).ok()?;
         let file = if path == MULTIPLEXER {
-            self.terminals.make(flags)
+            self.shared.terminals.make(flags)
         } else {
-            self.terminals.open_inner(&path, flags)?
+            self.shared.terminals.open_inner(&path, flags)?
         };
         let close_on_exec = flags.contains(OFlags::CLOEXEC);
         Some(file.map(|fd| Response::Descriptor { fd, close_on_exec }))

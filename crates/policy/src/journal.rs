@@ -36,27 +36,29 @@ struct Entries {
 pub struct Journal {
     entries: Mutex<Entries>,
     listener: Option<Listener>,
-    /// When the supervisor last finished making a call for the run, unless it is making one now.
-    last_call: Mutex<Option<SystemTime>>,
+    /// How many calls the supervisor is making for the run, and when it last finished one.
+    calls: Mutex<(usize, SystemTime)>,
 }
 
 impl Journal {
     pub fn new(listener: Option<Listener>) -> Self {
-        Self { entries: Mutex::default(), listener, last_call: Some(UNIX_EPOCH).into() }
+        Self { entries: Mutex::default(), listener, calls: (0, UNIX_EPOCH).into() }
     }
 
     /// Makes a call that may change a file for the run, which uses no processor time meanwhile.
     pub fn on_behalf<T>(&self, call: impl FnOnce() -> T) -> T {
-        *lock(&self.last_call) = None;
+        lock(&self.calls).0 += 1;
         let result = call();
-        *lock(&self.last_call) = Some(SystemTime::now());
+        let mut calls = lock(&self.calls);
+        *calls = (calls.0 - 1, SystemTime::now());
         result
     }
 
     /// Whether there has been such a call since `moment`, in nanoseconds.
     pub fn has_acted_since(&self, moment: i64) -> bool {
         let moment = UNIX_EPOCH + Duration::from_nanos(moment.max(0) as u64);
-        lock(&self.last_call).is_none_or(|last| last > moment)
+        let (unfinished, last) = *lock(&self.calls);
+        unfinished > 0 || last > moment
     }
 
     pub fn deny(&self, denial: Denial) {

@@ -72,6 +72,8 @@ unsafe fn attach(
 ) -> Result<()> {
     // SAFETY: a new process has one thread.
     unsafe { clone::stop_sharing_descriptors()? };
+    // Without a PID namespace, nothing else would end it if all of stockade were killed.
+    process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
     // In init's group, which no shell could resume, the kernel would ignore Ctrl-Z.
     process::setpgid(None, None)?;
     if let Some(terminal) = terminal.filter(|_| request.has_terminal) {

@@ -107,7 +107,7 @@ impl Notifier {
             self.gateway.carry_and_tell(inside, route, move |outcome| {
                 let _ = tell.send(outcome);
             });
-            let _ = in_background(move || {
+            let _ = in_background(&self.listener, move || {
                 let outcome = told.recv_timeout(TIMEOUT).unwrap_or_else(|error| match error {
                     RecvTimeoutError::Timeout => Ok(()),
                     RecvTimeoutError::Disconnected => held.outcome,

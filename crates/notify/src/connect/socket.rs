@@ -2,6 +2,7 @@
 
 use super::{Caller, Notifier, errno};
 use crate::sys::{Response, Slot, tie_to_loopback};
+use crate::table::SOCK_TYPE_MASK;
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use std::collections::VecDeque;
@@ -16,7 +17,7 @@ const MAX_UNUSED: usize = 256;
 pub(crate) struct Unused(VecDeque<(u64, OwnedFd)>);
 
 impl Unused {
-    fn keep(&mut self, socket: &OwnedFd) -> Result<()> {
+    pub(super) fn keep(&mut self, socket: &OwnedFd) -> Result<()> {
         self.0.truncate(MAX_UNUSED - 1);
         self.0.push_front((rustix::fs::fstat(socket)?.st_ino, socket.try_clone().map_err(errno)?));
         Ok(())
@@ -49,6 +50,9 @@ impl Notifier {
     /// For `socket`.
     pub(crate) fn make_socket(&mut self, caller: &Caller) -> Result<Response> {
         let [family, kind, ..] = caller.call.arguments;
+        if kind as i32 & SOCK_TYPE_MASK == libc::SOCK_DGRAM {
+            return self.make_datagram_socket(caller);
+        }
         let flags = SocketFlags::from_bits_truncate(kind as u32);
         let fd =
             self.new_socket(AddressFamily::from_raw(family as u16), SocketType::STREAM, flags)?;

@@ -25,7 +25,7 @@ impl Notifier {
         let policy = &self.policy;
         if !policy.git.signs {
             None
-        } else if Arc::strong_count(&self.listener) > super::super::connect::MAX_WAITING {
+        } else if Arc::strong_count(&self.listener) > crate::MAX_WAITING {
             Some(Err(Errno::AGAIN))
         } else if policy.caller.env.get(OsStr::new("SSH_AUTH_SOCK")).is_some_and(|it| it == path) {
             Some(self.ssh_agent(path).map_err(errno))

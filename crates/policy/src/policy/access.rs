@@ -6,6 +6,8 @@ use super::git::GitWrite;
 use super::paths::Resolved;
 use crate::Operation;
 use crate::profile::Guarantee;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 /// Why a path may be written.
@@ -16,6 +18,9 @@ pub enum WriteAccess {
     /// It is in a read-only git directory, and is written in this way by a commit.
     Commit(GitWrite),
 }
+
+/// What every run has its own of.
+pub const TMP_DIRECTORIES: [&str; 2] = ["/tmp", "/var/tmp"];
 
 impl Policy {
     /// Whether the command may do `operation` to what is at `at`, reaching it by the way there.
@@ -37,6 +42,29 @@ impl Policy {
             }
             _ => None,
         }
+    }
+
+    /// Splits `path`, as a command wrote it, if it is in what a sandbox with no mounts has of `/tmp`.
+    /// A name there that leads to a grant stays the host's.
+    pub fn in_private_tmp<'a>(&self, path: &'a Path) -> Option<(&'static Path, &'a OsStr)> {
+        let text = path.as_os_str().as_bytes();
+        let (top, rest) = TMP_DIRECTORIES.into_iter().find_map(|top| {
+            let rest = text.strip_prefix(top.as_bytes())?;
+            rest.first().is_none_or(|&byte| byte == b'/').then_some((Path::new(top), rest))
+        })?;
+        let files = &self.files;
+        files.rules.get(top).filter(|rule| rule.access == Access::Scratch)?;
+        let names = path.strip_prefix(top).ok()?;
+        let mut depth = 0usize;
+        for name in names {
+            depth = if name == ".." { depth.checked_sub(1)? } else { depth + 1 };
+        }
+        let is_hosts = names.iter().next().map(|name| top.join(name)).is_some_and(|first| {
+            files.rules.get(&first).is_some()
+                || files.below(&first).next().is_some()
+                || files.links.keys().any(|link| link.starts_with(&first))
+        });
+        (!is_hosts).then_some((top, OsStr::from_bytes(rest)))
     }
 
     /// Whether the unix socket with this device and inode has been granted.
@@ -75,7 +103,7 @@ impl Policy {
                 let is_hidden = |dir: &Path| {
                     dir != root && self.files.below(dir).next().is_none() && dir.exists()
                 };
-                self.has_mounts
+                (self.has_mounts || self.in_private_tmp(&at.path).is_some())
                     && (root == at.path
                         || at.node.is_none() && !at.path.parent().is_some_and(is_hidden))
             }

@@ -30,7 +30,7 @@ pub mod project;
 mod resolve_files;
 mod stand_ins;
 
-pub use access::WriteAccess;
+pub use access::{TMP_DIRECTORIES, WriteAccess};
 pub use caller::{Caller, Variables};
 pub use dependencies::{Dependencies, Uncacheable};
 pub use describe::Line;

@@ -67,6 +67,9 @@ impl Policy {
         if !self.allows(Operation::Exec, &at) {
             self.require(&program.path)?;
         }
+        if access == Some(Access::Write) {
+            self.refuse_hidden_interpreter(&at.path, cwd)?;
+        }
         if let Some(pin) = self.exec.pins.get(&at.path) {
             program.checked = Some((pin.digest, pin.node));
             program.is_pinned = true;
@@ -122,6 +125,27 @@ impl Policy {
         let (digest, _) = digest::of_file(&path, self.caller.cache)
             .or_refuse(ErrorKind::NotRunnable, quoted(name))?;
         Ok((path, digest))
+    }
+
+    /// An earlier run can have made `program`, and without mounts the kernel would load whatever it names.
+    fn refuse_hidden_interpreter(&self, program: &Path, cwd: &Path) -> Result<()> {
+        const MOST_NESTED: usize = 6;
+        let mut path = program.to_owned();
+        for _ in 0..MOST_NESTED {
+            let Some(Interpreter::Loader(next) | Interpreter::Script(next, _)) =
+                exec::interpreter(&path)
+            else {
+                break;
+            };
+            let Some(real) = cwd.join(next).canonicalize().ok().filter(|it| it.is_file()) else {
+                break;
+            };
+            if matches!(self.files.access(&real), Some(Access::Deny | Access::Mask)) {
+                return self.require(&real);
+            }
+            path = real;
+        }
+        Ok(())
     }
 
     fn require(&self, path: &Path) -> Result<()> {

@@ -5,6 +5,8 @@ use rustix::process::{getegid, geteuid, getgroups, getuid};
 pub(crate) const ENABLE_NAMESPACES: &str = "allow user namespaces (`stockade doctor` says how)";
 pub const ENABLE_LANDLOCK: &str =
     "use Linux 5.19 or later with landlock in the lsm= boot parameter";
+pub const GET_A_LISTENER: &str = "run stockade outside any sandbox that holds the only one; \
+    on WSL2, set networkingMode=nat in .wslconfig; gVisor has none at all";
 
 /// What a group that a namespace cannot name looks like in it.
 pub const OVERFLOW_GID: u32 = 65534;

@@ -47,6 +47,12 @@ bitflags::bitflags! {
         const GROUPS = 1 << 16;
         /// Let root give the set-group-id bit to directories alone.
         const SET_GID = 1 << 17;
+        /// Lead paths in `/tmp` to the run's own directory, where there are no mounts.
+        const TMP = 1 << 18;
+        /// Judge and make every open of a directory, where Landlock cannot hide one.
+        const LISTINGS = 1 << 19;
+        /// Judge what each exec loads, where Landlock cannot hide a program.
+        const HIDDEN_PROGRAMS = 1 << 20;
     }
 }
 
@@ -85,7 +91,16 @@ pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
             policy.files.with(Access::Mask).any(|it| !policy.is_copied_into_home(it)),
         );
         chosen.set(Intercept::OWN_FILES, true);
-        chosen.set(Intercept::READS, landlock::inexpressible(policy).next().is_some());
+        chosen.set(Intercept::TMP, policy.files.with(Access::Scratch).next().is_some());
+        for (path, rule) in landlock::inexpressible(policy) {
+            chosen |= Intercept::READS;
+            if rule.is_directory() {
+                chosen |= Intercept::LISTINGS;
+            }
+            if landlock::may_hold_a_program(path) {
+                chosen |= Intercept::HIDDEN_PROGRAMS;
+            }
+        }
     }
 
     // A script can name `/proc/self/exe`, which is this program on the host's writable mount.

@@ -2,7 +2,7 @@
 //! no mounts to do the taking away, a tree with a narrower rule in it is granted piece by piece.
 
 use super::host::{ABI_SCOPES, ABI_UNIX_PATHS, Host};
-use crate::policy::paths::{Kind, parents};
+use crate::policy::paths::parents;
 use crate::policy::{Access, MACHINE_FACTS, Policy, READ_ONLY_FIFO, Rule};
 use crate::profile::Guarantee;
 use std::collections::BTreeSet;
@@ -84,7 +84,10 @@ fn without_mounts(policy: &Policy, scratch: Option<&Path>) -> Vec<PathRule<'stat
 /// The rights that `rule` leaves to a grant above it.
 fn leaves(path: &Path, rule: &Rule, policy: &Policy) -> Rights {
     match rule.access {
-        Access::Mask | Access::Deny if !rule.is_directory() && is_in_writable(path, policy) => {
+        // The supervisor hides these.
+        Access::Mask | Access::Deny | Access::Scratch
+            if rule.node.is_some() && is_in_writable(path, policy) =>
+        {
             rights_of(Access::Read, policy)
         }
         // A file's name is no secret: only its contents.
@@ -135,18 +138,26 @@ pub(crate) fn inexpressible(policy: &Policy) -> impl Iterator<Item = (&PathBuf, 
     })
 }
 
-/// Whether the supervisor can hide the file at `path` by making every open. It does not see the
-/// kernel open a program, nor a directory being listed.
-pub(crate) fn can_be_hidden_by_supervisor(path: &Path, rule: &Rule) -> bool {
-    let is_program = || {
+/// Whether the kernel could load a file at or below `top`. A script is safe: its interpreter opens it.
+pub(crate) fn may_hold_a_program(top: &Path) -> bool {
+    const MOST_SEARCHED: usize = 1000;
+    let may_execute = |path: &Path| rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
+    let is_no_program = |path: &Path| {
         let mut magic = [0; 4];
-        rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok()
-            && !File::open(path)
-                .and_then(|mut it| it.read(&mut magic))
-                .is_ok_and(|_| magic != *b"\x7fELF")
+        File::open(path).and_then(|mut it| it.read(&mut magic)).is_ok_and(|_| magic != *b"\x7fELF")
     };
-    match rule.node.map(|node| node.kind) {
-        Some(Kind::File) => !is_program(),
-        kind => kind == Some(Kind::Other),
+    let mut pending = vec![top.to_owned()];
+    for _ in 0..MOST_SEARCHED {
+        let Some(path) = pending.pop() else { return false };
+        match path.symlink_metadata() {
+            _ if !may_execute(&path) => {}
+            Ok(meta) if meta.is_dir() => {
+                let Ok(entries) = path.read_dir() else { return true };
+                pending.extend(entries.flatten().take(MOST_SEARCHED).map(|entry| entry.path()));
+            }
+            Ok(meta) if meta.is_file() && !is_no_program(&path) => return true,
+            _ => {}
+        }
     }
+    true
 }

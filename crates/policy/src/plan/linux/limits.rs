@@ -37,10 +37,10 @@ pub(crate) fn plan(policy: &Policy, host: &Host) -> KernelLimits {
     let core = 1;
     KernelLimits {
         rlimits: plan::rlimits(policy, core, processes.map(|most| most + others)),
-        cgroup: parent.map(|parent| Cgroup {
+        cgroup: parent.map(|(parent, tasks_left)| Cgroup {
             parent,
             memory_bytes,
-            tasks: processes.map(|it| it + 1),
+            tasks: processes.map(|it| it + 1).into_iter().chain(tasks_left).min(),
         }),
         process_ids: processes.filter(|_| uses_pid_max),
     }

@@ -1,6 +1,6 @@
 //! Choosing, for each guarantee, the mechanism that keeps it on this kernel.
 
-mod cgroup;
+pub mod cgroup;
 mod etc;
 mod host;
 mod intercept;
@@ -13,12 +13,13 @@ mod snapshots;
 mod support;
 
 pub use etc::EtcCopy;
-pub use host::{ABI_TRUNCATE, ENABLE_LANDLOCK, Host, OVERFLOW_GID};
+pub use host::{ABI_TRUNCATE, ENABLE_LANDLOCK, GET_A_LISTENER, Host, OVERFLOW_GID};
 pub use intercept::Intercept;
 pub use root::PINNED_SCRIPTS;
 pub use seccomp::{IS_INSIDE, check_syscall_names};
 
 use super::home::HomePlan;
+use super::home::OWN_TMP;
 use super::{Enforcer, Setup};
 use crate::error::{Context, ErrorKind, Result};
 use crate::policy::{Access, Policy};
@@ -119,6 +120,17 @@ impl Plan {
     /// The directory that a sandbox with no mounts has for its home.
     pub fn moved_home(&self) -> Option<&Path> {
         self.home.as_ref().filter(|_| self.spec.namespaces.is_none()).map(|home| &*home.dir)
+    }
+
+    /// Where such a sandbox has `path`, if that is in its own `/tmp` or `/var/tmp`.
+    pub fn in_own_tmp(&self, policy: &Policy, path: &Path) -> Option<PathBuf> {
+        let (top, rest) = policy.in_private_tmp(path)?;
+        let scratch = self.scratch_directory()?;
+        let first = path.strip_prefix(top).ok()?.iter().next();
+        let is_on_the_way = first.is_some_and(|name| scratch.starts_with(top.join(name)));
+        let mut moved = scratch.join(OWN_TMP).into_os_string();
+        moved.push(rest);
+        (!is_on_the_way).then(|| moved.into())
     }
 
     /// Whether the host's real path `path` is in the scratch or the home of such a sandbox.

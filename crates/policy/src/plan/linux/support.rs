@@ -1,6 +1,6 @@
 //! Refusing a policy that needs more than the host has. No wall is ever dropped in silence.
 
-use super::host::{ENABLE_LANDLOCK, ENABLE_NAMESPACES, Host};
+use super::host::{ENABLE_LANDLOCK, ENABLE_NAMESPACES, GET_A_LISTENER, Host};
 use super::intercept::Intercept;
 use super::landlock;
 use crate::error::{ErrorKind, Result};
@@ -51,9 +51,19 @@ fn check_without_namespaces(policy: &Policy, setup: &Setup, host: &Host, why: &s
             give_up(policy, guarantee, &cause, ENABLE_NAMESPACES)?;
         }
     }
-    let mut hidden = landlock::inexpressible(policy);
-    if let Some((path, rule)) = hidden
-        .find(|(path, rule)| host.no_listener || !landlock::can_be_hidden_by_supervisor(path, rule))
+    // Docker Desktop's `fakeowner` shows Landlock other inodes than those that its rules are on.
+    const FAKEOWNER: i128 = 0x6a65_6a63;
+    if rustix::fs::statfs(&policy.cwd).is_ok_and(|it| i128::from(it.f_type) == FAKEOWNER) {
+        let cause = format!(
+            "Landlock cannot grant a bind mount of Docker Desktop's, and there are no namespaces ({why})."
+        );
+        let fix = format!("keep the project in a volume, or {ENABLE_NAMESPACES}");
+        return Err(ErrorKind::Unsupported.because(cause).with_fix(fix));
+    }
+    // A session's processes could swap a command's program while init, which cannot be traced, starts it.
+    let cannot_hide =
+        |path| host.no_listener || setup.is_for_session && landlock::may_hold_a_program(path);
+    if let Some((path, rule)) = landlock::inexpressible(policy).find(|(path, _)| cannot_hide(path))
     {
         let cause = format!(
             "without namespaces ({why}), {} ({}) cannot be hidden inside a writable grant",
@@ -69,8 +79,7 @@ fn check_without_namespaces(policy: &Policy, setup: &Setup, host: &Host, why: &s
 
 fn check_without_listener(policy: &Policy, intercept: Intercept) -> Result<()> {
     let cause = "it needs a seccomp listener, and this host gives none";
-    let fix = "run stockade outside any sandbox that holds the only one; on WSL2, set networkingMode=nat \
-               in .wslconfig; gVisor has none at all";
+    let fix = GET_A_LISTENER;
     let mut for_network = Intercept::IP;
     for_network.set(Intercept::CONNECT, !intercept.contains(Intercept::EXPLAIN));
     for (guarantee, needs) in [

@@ -1,6 +1,8 @@
 //! The calls that rustix does not offer safely: seccomp user notification, and a few on memory and sockets.
 #![allow(unsafe_code)]
 
+pub(crate) mod tracee;
+
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result, pread, pwrite};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -20,6 +22,7 @@ pub(crate) struct Call {
     pub is_foreign: bool,
     pub number: u32,
     pub arguments: [u64; 6],
+    pub next_instruction: u64,
 }
 
 #[derive(Debug)]
@@ -82,6 +85,7 @@ impl Listener {
                 is_foreign: call.data.arch != audit_arch(Arch::NATIVE),
                 number: call.data.nr as u32,
                 arguments: call.data.args,
+                next_instruction: call.data.instruction_pointer,
             })
         }
     }
@@ -176,26 +180,31 @@ pub(crate) fn describe_to(
     let mut result = [0u64; STATX_BYTES / 8];
     let (fd, buffer) = (file.as_raw_fd(), result.as_mut_ptr());
     let length = if mask.is_some() { STATX_BYTES } else { size_of::<libc::stat>() };
-    let local = libc::iovec { iov_base: buffer.cast(), iov_len: length };
-    let remote = libc::iovec { iov_base: address as *mut _, iov_len: length };
-    // SAFETY: `result` is large enough for either structure. The other address is not in this process.
-    let written = unsafe {
-        check(match mask {
+    // SAFETY: `result` is large enough for either structure.
+    check(unsafe {
+        match mask {
             Some(mask) => {
                 libc::syscall(libc::SYS_statx, fd, c"".as_ptr(), libc::AT_EMPTY_PATH, mask, buffer)
             }
             None => libc::syscall(libc::SYS_fstat, fd, buffer),
-        })?;
-        libc::process_vm_writev(thread, &local, 1, &remote, 1, 0)
-    };
+        }
+    })?;
+    let bytes = Vec::from_iter(result.iter().flat_map(|word| word.to_ne_bytes()));
+    write_memory(thread, address, &bytes[..length])
+}
+
+pub(crate) fn write_memory(thread: i32, address: u64, bytes: &[u8]) -> Result<()> {
+    let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: bytes.len() };
+    // SAFETY: `bytes` is only read. The other address is not in this process.
+    let written = unsafe { libc::process_vm_writev(thread, &local, 1, &remote, 1, 0) };
     let written = match check(written as i64) {
         Err(Errno::PERM | Errno::NOSYS) => {
-            let bytes = Vec::from_iter(result.iter().flat_map(|word| word.to_ne_bytes()));
-            pwrite(memory_file(thread, OFlags::WRONLY)?, &bytes[..length], address).unwrap_or(0)
+            pwrite(memory_file(thread, OFlags::WRONLY)?, bytes, address).unwrap_or(0)
         }
         written => written? as usize,
     };
-    if written == length { Ok(()) } else { Err(Errno::FAULT) }
+    if written == bytes.len() { Ok(()) } else { Err(Errno::FAULT) }
 }
 
 /// A System V segment that has no key. It goes with its last user, even if this process is killed.
