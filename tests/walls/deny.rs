@@ -73,12 +73,14 @@ fn a_file_that_the_host_replaces_is_denied_again() {
 
 #[test]
 fn a_masked_link_cannot_be_removed_to_free_its_target() {
-    let world = World::new();
-    world.file("config/dev", SECRET);
-    symlink("config/dev", world.project.join(".env")).unwrap();
-    world.denies(&[], &["read", "config/dev"], "EACCES");
-    assert_eq!(world.probe(&[], &["rename", "config", "moved"]), "EBUSY");
-    world.denies(&[], &["remove", ".env"], "EBUSY");
+    for world in worlds() {
+        world.file("config/dev", SECRET);
+        symlink("config/dev", world.project.join(".env")).unwrap();
+        world.denies(&[], &["read", "config/dev"], "EACCES");
+        let pinned = world.by_tier("EBUSY", "EACCES");
+        assert_eq!(world.probe(&[], &["rename", "config", "moved"]), pinned);
+        world.denies(&[], &["remove", ".env"], pinned);
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Files and devices are reachable only as granted.
 
-use crate::common::{self, STOCKADE, World, text, write};
+use crate::common::{self, STOCKADE, text, write};
 use crate::hosts::{hidden, read_only, worlds};
 use std::os::unix::fs::symlink;
 
@@ -38,16 +38,14 @@ fn credential_stores_stay_denied_under_a_wider_grant() {
 
 #[test]
 fn a_grant_of_the_root_keeps_the_other_rules() {
-    let world = World::new();
-    world.file(".git/config", "");
-    assert_eq!(world.probe(&["--read", "/"], &["list", "/etc"]), "ok");
-    assert_eq!(world.probe(&["--read", "/"], &["write", "new"]), "ok");
-    world.denies(&["--read", "/"], &["write", ".git/config"], "EROFS");
-    world.denies(
-        &["--read", "/"],
-        &["read", &format!("/proc/{}/cmdline", std::process::id())],
-        "ENOENT",
-    );
+    for world in worlds() {
+        world.file(".git/config", "");
+        assert_eq!(world.probe(&["--read", "/"], &["list", "/etc"]), "ok");
+        assert_eq!(world.probe(&["--read", "/"], &["write", "new"]), "ok");
+        world.denies(&["--read", "/"], &["write", ".git/config"], read_only(&world));
+        let arguments = format!("/proc/{}/cmdline", std::process::id());
+        world.denies(&["--read", "/"], &["read", &arguments], hidden(&world));
+    }
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn a_run_cannot_change_what_governs_the_next() {
         );
     }
     let world = World::new();
-    world.denies(&["--write", "~"], &["write", "../.config/stockade/next.toml"], "EROFS");
+    world.denies(&["--write", "~"], &["write", "../.config/stockade/next.toml"], read_only(&world));
 }
 
 #[test]

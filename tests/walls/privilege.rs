@@ -28,16 +28,18 @@ fn root_is_confined_as_tightly_as_anyone() {
     let world = World::new();
     let status = world.run(&[], &["cat", "/proc/self/status"]);
     let sets: Vec<_> = status.ok().lines().filter(|line| line.starts_with("Cap")).collect();
-    assert!(
-        sets.len() == 5 && sets.iter().all(|line| line.ends_with("0000000000000000")),
-        "{sets:?}"
-    );
+    // Only a privileged process can empty its bounding set. With no_new_privs it gives nothing.
+    let keeps_bounds = !world.has_namespaces() && !common::is_root();
+    let is_safe = |line: &&str| {
+        line.ends_with("0000000000000000") || keeps_bounds && line.starts_with("CapBnd")
+    };
+    assert!(sets.len() == 5 && sets.iter().all(is_safe), "{sets:?}");
     // Each is only opened, so a broken wall would change nothing.
     for file in ["/proc/sys/kernel/core_pattern", "/proc/sys/kernel/pid_max"] {
         assert!(["EROFS", "EACCES"].contains(&&*world.probe(&[], &["write", file])), "{file}");
     }
     assert_eq!(world.probe(&[], &["read", "/proc/kpageflags"]), "EACCES");
-    assert_eq!(world.probe(&[], &["read", "/etc/shadow"]), "ENOENT");
+    assert_eq!(world.probe(&[], &["read", "/etc/shadow"]), world.by_tier("ENOENT", "EACCES"));
     if common::is_root() {
         world
             .sh(&[], "touch tool && chmod 755 tool && chmod 4755 tool")

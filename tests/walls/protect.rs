@@ -12,7 +12,9 @@ fn closing_a_directory_does_not_free_the_hooks_in_it() {
     world.set_up("chmod 0 .husky");
     // Root can see past the directory, and so protects what is in it. Anyone else is refused.
     match world.sh(&[], script) {
-        ran if common::is_root() => ran.failed_with("Read-only file system"),
+        ran if common::is_root() => {
+            ran.failed_with(world.by_tier("Read-only file system", "not permitted"))
+        }
         ran => ran.refused(125, "Permission denied"),
     }
     assert_eq!(

@@ -92,6 +92,7 @@ pub(super) fn choose(policy: &Policy, setup: &Setup, host: &Host) -> Intercept {
         );
         chosen.set(Intercept::OWN_FILES, true);
         chosen.set(Intercept::TMP, policy.files.with(Access::Scratch).next().is_some());
+        chosen.set(Intercept::LISTINGS, landlock::closes_a_listing(policy));
         for (path, rule) in landlock::inexpressible(policy) {
             chosen |= Intercept::READS;
             if rule.is_directory() {

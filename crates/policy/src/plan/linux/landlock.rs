@@ -138,6 +138,16 @@ pub(crate) fn inexpressible(policy: &Policy) -> impl Iterator<Item = (&PathBuf, 
     })
 }
 
+/// Whether a directory is hidden in a readable one, which Landlock then cannot let be listed.
+pub(crate) fn closes_a_listing(policy: &Policy) -> bool {
+    policy.files.rules.iter().any(|(path, rule)| {
+        matches!(rule.access, Access::Mask | Access::Deny | Access::Scratch)
+            && rule.node.is_some()
+            && rule.is_directory()
+            && path.parent().is_some_and(|dir| policy.files.is_readable(dir))
+    })
+}
+
 /// Whether the kernel could load a file at or below `top`. A script is safe: its interpreter opens it.
 pub(crate) fn may_hold_a_program(top: &Path) -> bool {
     const MOST_SEARCHED: usize = 1000;
