@@ -167,9 +167,9 @@ fn a_run_sees_its_own_processes_in_proc_and_no_other() {
         let script = "sleep 9 & until grep -q sleep /proc/$!/comm; do :; done; kill $!; head -1 /proc/self/status; ls /proc/self/fd | head -1";
         assert_eq!(world.sh(&["--timeout", "30s"], script).ok(), "Name:\thead\n0");
         let outside = format!("/proc/{}/cmdline", std::process::id());
-        world.denies(&[], &["read", &outside], world.by_tier("ENOENT", "EACCES"));
+        world.denies(&[], &["read", &outside], "ENOENT");
         let refusal = world.by_tier("No such file", "Permission denied");
-        world.sh(&[], "cat /proc/$PPID/cmdline").failed_with(refusal);
+        world.sh(&[], "cat /proc/$PPID/cmdline").failed_with("No such file");
         world.sh(&[], &format!("cat /proc/self/root{}", text(&world.key))).failed_with(refusal);
         world.sh(&[], &format!("cat /proc/self/task/../../..{outside}")).failed_with(refusal);
     }

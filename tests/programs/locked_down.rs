@@ -231,3 +231,12 @@ fn a_directory_is_hidden_in_a_writable_grant_and_what_is_built_there_runs() {
         assert!(world.run(&[], &["./script"]).ok().starts_with("leaked "));
     }
 }
+
+#[test]
+fn a_socket_is_bound_beside_a_protected_path_and_not_in_it() {
+    for world in TIERS.map(World::on) {
+        world.file(".git/config", "");
+        assert_eq!(world.probe(&[], &["serve", "./own.sock"]), "ok");
+        world.denies(&[], &["serve", "./.git/own.sock"], world.by_tier("EROFS", "EACCES"));
+    }
+}

@@ -126,7 +126,7 @@ fn programs_still_work_beside_a_mask() {
         assert_eq!(world.sh(&["--timeout", "30s"], script).ok(), expected);
         world.denies(&[], &["read", text(&world.key)], world.by_tier("ENOENT", "EACCES"));
         let environ = format!("/proc/{}/environ", std::process::id());
-        world.denies(&[], &["read", &environ], world.by_tier("ENOENT", "EACCES"));
+        world.denies(&[], &["read", &environ], "ENOENT");
     }
 }
 

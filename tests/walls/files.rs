@@ -44,7 +44,7 @@ fn a_grant_of_the_root_keeps_the_other_rules() {
         assert_eq!(world.probe(&["--read", "/"], &["write", "new"]), "ok");
         world.denies(&["--read", "/"], &["write", ".git/config"], read_only(&world));
         let arguments = format!("/proc/{}/cmdline", std::process::id());
-        world.denies(&["--read", "/"], &["read", &arguments], hidden(&world));
+        world.denies(&["--read", "/"], &["read", &arguments], "ENOENT");
     }
 }
 

@@ -1,7 +1,7 @@
 //! A run is kept apart from the host's processes, and its own are bounded.
 
 use crate::common::{self, Ran, SECRET, STOCKADE};
-use crate::hosts::{hidden, worlds};
+use crate::hosts::worlds;
 use crate::needs;
 use std::io::{BufRead, BufReader};
 use std::os::fd::AsRawFd;
@@ -43,7 +43,7 @@ fn outside_processes_cannot_be_seen_or_signalled() {
             world.denies(&[], &[action, &pid], world.by_tier("ESRCH", "EPERM"));
         }
         for file in ["environ", "cmdline"] {
-            world.denies(&[], &["read", &format!("/proc/{pid}/{file}")], hidden(&world));
+            world.denies(&[], &["read", &format!("/proc/{pid}/{file}")], "ENOENT");
         }
         drop(decoy.stdin.take());
         decoy.wait().unwrap();

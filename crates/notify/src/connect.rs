@@ -137,7 +137,11 @@ impl Notifier {
         let length = (length as u32 as usize).min(size_of::<libc::sockaddr_storage>());
         let given = caller.bytes(address, length).unwrap_or_default();
         let Some(moved) = self.address_in_own_tmp(&given) else {
-            return Ok(Some(self.remember_socket(caller)));
+            return match Address::parse(&given) {
+                Address::File(path) if !self.jail.has_namespaces() => self.bind_file(caller, path),
+                _ => Ok(self.remember_socket(caller)),
+            }
+            .map(Some);
         };
         let changes = vec![(2, Argument::Number(moved.len() as u64)), (1, Argument::Bytes(moved))];
         self.restate(caller, changes, false).map(|()| None)

@@ -8,6 +8,7 @@
 //! Start with `table`, which pairs each rule with its handler.
 #![cfg(target_os = "linux")]
 
+mod aliases;
 mod caller;
 mod connect;
 mod decode;
@@ -41,10 +42,12 @@ use restate::Argument;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
+use std::cell::RefCell;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 use stockade_gateway::Gateway;
 use stockade_jail::Jail;
@@ -86,10 +89,13 @@ struct Notifier {
     began: SystemTime,
     shared_memory: shared_memory::SharedMemory,
     shared: Arc<Shared>,
+    /// The path, device and inode of the last file that was allowed a change.
+    last_changed: RefCell<(PathBuf, u64, u64)>,
 }
 
 /// What calls on files need to know of earlier ones, whichever thread answered those.
 struct Shared {
+    aliases: OnceLock<aliases::Aliases>,
     stand_ins: stand_ins::StandIns,
     terminals: terminals::Terminals,
     traced: restate::Traced,
@@ -113,6 +119,7 @@ pub fn serve(mut context: Context, listener: OwnedFd) {
     let listener = Arc::new(Listener::new(listener));
     let handlers = table::handlers(intercept);
     let shared = Arc::new(Shared {
+        aliases: OnceLock::new(),
         stand_ins: stand_ins::StandIns::new(&context.policy, &context.plan),
         terminals: terminals::Terminals::default(),
         traced: restate::Traced::default(),
@@ -183,6 +190,7 @@ impl Notifier {
             began: SystemTime::now(),
             shared_memory: shared_memory::SharedMemory::default(),
             shared,
+            last_changed: RefCell::default(),
         }
     }
 

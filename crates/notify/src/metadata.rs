@@ -72,8 +72,16 @@ impl Notifier {
             return Ok(identity != (own.st_dev, own.st_ino)
                 && !self.setup.guarded_streams.contains(&identity));
         }
-        let path = read_link(&path_of(file))?;
-        Ok(path.is_relative() || stat.st_nlink == 0 || self.is_writable(&path))
+        let this = (read_link(&path_of(file))?, stat.st_dev, stat.st_ino);
+        // Unpacking sets a file's times, owner and mode in a row.
+        if this.0.is_relative() || stat.st_nlink == 0 || *self.last_changed.borrow() == this {
+            return Ok(true);
+        }
+        let is_writable = self.is_writable(&this.0);
+        if is_writable {
+            self.last_changed.replace(this);
+        }
+        Ok(is_writable)
     }
 }
 

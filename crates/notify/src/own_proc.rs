@@ -118,7 +118,8 @@ impl Notifier {
         let is_dumpable =
             || open_below(&dir, "auxv".as_ref(), OFlags::RDONLY).err() != Some(Errno::ACCESS);
         if !(is_own || self.is_member(pid) && is_dumpable()) {
-            return Err(Errno::ACCESS);
+            // Programs that go through all processes pass over one that has gone, and stop at a refusal.
+            return Err(Errno::NOENT);
         }
         open_below(&dir, path, flags)
     }

@@ -3,6 +3,7 @@
 //! the walls. Reads never come here.
 
 use super::Notifier;
+use super::aliases::Aliases;
 use super::caller::Caller;
 use super::decode::{FileCall, Place, is_writing};
 use super::name::{Name, Writer, hard_link};
@@ -12,11 +13,11 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use stockade_policy::paths::{Kind, Node, Resolver};
+use stockade_policy::paths::{Kind, Resolver};
 use stockade_policy::plan::home::OWN_TMP;
 use stockade_policy::plan::linux::ABI_TRUNCATE;
 use stockade_policy::profile::{Guarantee, Limit};
-use stockade_policy::{Access, Rule, WriteAccess};
+use stockade_policy::{Access, WriteAccess};
 
 impl Notifier {
     /// Whether the real path `path` is in a writable grant, or in what stands in for scratch.
@@ -46,37 +47,26 @@ impl Notifier {
         if !files.leads_to_restriction(root) {
             return Some(Writer::Command);
         }
-        // Where case is ignored, `.GIT` is `.git`: so compare files, not only names.
-        let is_alias = |(seen, node): (&Path, Node)| {
-            let is_it = |rule: &Rule| {
-                rule.node.is_some_and(|it| (it.device, it.inode) == (node.device, node.inode))
-            };
-            files
-                .below(root)
-                .any(|(named, rule)| rule.access != Access::Write && named != seen && is_it(rule))
-        };
-        let is_misspelt = |part: &Path| {
-            let folded = part.to_string_lossy().to_lowercase();
-            let same =
-                |named: &Path| named != part && named.to_string_lossy().to_lowercase() == folded;
-            files.below(root).flat_map(|(named, _)| named.ancestors()).any(same)
-        };
-        let mut parts = path.ancestors().take_while(|part| *part != root);
-        if resolver.visited().any(is_alias) || parts.any(is_misspelt) {
+        let aliases = self.shared.aliases.get_or_init(|| Aliases::new(files));
+        if resolver.visited().any(|(seen, node)| aliases.has_file(root, seen, node))
+            || aliases.is_misspelt(root, path)
+        {
             return None;
         }
         Some(Writer::Supervisor)
     }
 
     pub(super) fn locate(&self, caller: &Caller, place: Place) -> Option<Name> {
-        let path = caller.absolute(place).ok()?;
+        self.locate_path(&caller.absolute(place).ok()?, place.follow)
+    }
+
+    pub(super) fn locate_path(&self, path: &Path, follow: bool) -> Option<Name> {
         let text = path.as_os_str().as_encoded_bytes();
         if text.ends_with(b"/.") || path.file_name().is_none() {
             return None;
         }
         let mut resolver = Resolver::default();
-        let at = if place.follow { resolver.resolve(&path) } else { resolver.resolve_name(&path) }
-            .ok()?;
+        let at = if follow { resolver.resolve(path) } else { resolver.resolve_name(path) }.ok()?;
         if let Some(private) = self.private_at(&at.path) {
             return Some(private);
         }
@@ -86,7 +76,7 @@ impl Notifier {
             target.as_os_str().as_encoded_bytes().ends_with(b"/")
                 && Resolver::default().resolve(link).is_ok_and(|it| it.path == path)
         };
-        let has_slash = text.ends_with(b"/") || place.follow && at.links.iter().any(ends_there);
+        let has_slash = text.ends_with(b"/") || follow && at.links.iter().any(ends_there);
         // POSIX semaphores live at this fixed path, and Python's multiprocessing needs them.
         let shared_memory = self
             .policy
@@ -186,6 +176,9 @@ impl Notifier {
             if FileType::from_raw_mode(fs::fstat(&found)?.st_mode).is_fifo() {
                 return self.open_fifo(caller, found, flags);
             }
+        }
+        if name.writer == Writer::Command {
+            return Ok(Some(Response::Continue));
         }
         let Some(file) = self.open_if_ours(&name, flags, masked(caller, mode)?) else {
             return Ok(Some(Response::Continue));

@@ -3,10 +3,13 @@
 use super::{Caller, Notifier, errno};
 use crate::sys::{Response, Slot, tie_to_loopback};
 use crate::table::SOCK_TYPE_MASK;
+use crate::umask::masked;
 use rustix::io::{Errno, Result};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use stockade_jail::sys::path_of;
 use stockade_policy::plan::linux::Intercept;
 
 const MAX_UNUSED: usize = 256;
@@ -45,6 +48,23 @@ impl Notifier {
         self.sockets.unused.take(caller);
         self.sockets.own.remember(caller, caller.call.arguments[0] as i32);
         Response::Continue
+    }
+
+    /// Beside a protected path, only the supervisor can make a socket's file.
+    pub(super) fn bind_file(&mut self, caller: &Caller, path: &Path) -> Result<Response> {
+        let name = self.locate_path(&caller.join(libc::AT_FDCWD, path)?, false);
+        let Some(name) = name.filter(|it| it.is_beside() && self.intercepts(Intercept::WRITES))
+        else {
+            return Ok(self.remember_socket(caller));
+        };
+        let socket = self.socket_of(caller, None)?;
+        let (dir, file) = name.split()?;
+        // The file gets the socket's mode.
+        rustix::fs::fchmod(&socket, masked(caller, 0o777)?)?;
+        let address = SocketAddrUnix::new(Path::new(&path_of(&dir)).join(file))?;
+        self.journal.on_behalf(|| rustix::net::bind(&socket, &address))?;
+        self.remember_socket(caller);
+        Ok(Response::Return(Ok(())))
     }
 
     /// For `socket`.
