@@ -240,3 +240,22 @@ fn a_socket_is_bound_beside_a_protected_path_and_not_in_it() {
         world.denies(&[], &["serve", "./.git/own.sock"], world.by_tier("EROFS", "EACCES"));
     }
 }
+
+#[test]
+fn extended_attributes_are_read_only_of_what_is_granted() {
+    needs!("python3");
+    for world in TIERS.map(World::on) {
+        for name in ["open", "closed"] {
+            let file = world.file(name, "");
+            let flags = rustix::fs::XattrFlags::empty();
+            rustix::fs::setxattr(file, "user.note", name.as_bytes(), flags).unwrap();
+        }
+        let program = "import os\nfor it in 'open', 'closed':
+            try: print(os.getxattr(it, 'user.note').decode(), *os.listxattr(it))
+            except OSError as error: print(error.errno)";
+        let read = |flags| world.run(flags, &["python3", "-c", program]).ok().to_owned();
+        assert_eq!(read(&[]), "open user.note\nclosed user.note");
+        let refusal = world.by_tier("13", "95");
+        assert_eq!(read(&["--deny", "closed"]), format!("open user.note\n{refusal}"));
+    }
+}

@@ -44,6 +44,13 @@ pub(crate) enum FileCall {
     },
     /// access(2), and its mode.
     Access(Place, i32),
+    /// The value of the extended attribute `name`, or else the list of names.
+    ReadAttributes {
+        at: Place,
+        name: Option<u64>,
+        to: u64,
+        size: u64,
+    },
     Exec(Place),
     Open {
         at: Place,
@@ -149,6 +156,7 @@ impl FileCall {
             Self::Look(at)
             | Self::Access(at, _)
             | Self::Exec(at)
+            | Self::ReadAttributes { at, .. }
             | Self::Stat { at, .. }
             | Self::Open { at, .. }
             | Self::MakeDirectory { at, .. }

@@ -62,6 +62,7 @@ impl Notifier {
             FileCall::Look(at) | FileCall::Access(at, _) | FileCall::Stat { at, .. } => {
                 note(at, Need::Sight)
             }
+            FileCall::ReadAttributes { .. } => {}
             FileCall::Exec(at) => note(at, Need::Existing(Operation::Exec)),
             FileCall::Open { at, flags, .. } if flags.contains(OFlags::PATH) => {
                 note(at, Need::Sight)

@@ -303,6 +303,9 @@ impl Notifier {
             FileCall::Open { at, flags, .. } if is_reading(flags) && !is_writing(flags) => {
                 self.open_if_masked(caller, at, flags)?
             }
+            FileCall::ReadAttributes { at, name, to, size } => {
+                self.read_attributes(caller, at, name, to, size)?
+            }
             FileCall::Stat { at, to, mask } => self.describe_if_masked(caller, at, to, mask)?,
             call if self.intercepts(Intercept::WRITES) => {
                 return self.journal.on_behalf(|| self.write(caller, call));

@@ -1,8 +1,9 @@
-//! Changes of mode, owner, times and extended attributes, which Landlock does not cover.
+//! Mode, owner, times and extended attributes, which Landlock does not cover.
 
 use super::Notifier;
 use super::caller::{Caller, read_link};
 use super::decode::{Change, Place};
+use crate::sys::{Response, write_memory};
 use rustix::fs::{self, AtFlags, CWD, Gid, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 use std::os::fd::OwnedFd;
@@ -43,6 +44,31 @@ impl Notifier {
             ),
             Change::RemoveAttribute { name } => fs::removexattr(path, caller.string(name)?),
         }
+    }
+
+    /// The arguments are as in [`FileCall::ReadAttributes`](super::decode::FileCall::ReadAttributes).
+    pub(super) fn read_attributes(
+        &self,
+        caller: &Caller,
+        at: Place,
+        name: Option<u64>,
+        to: u64,
+        size: u64,
+    ) -> Result<Response> {
+        let file = caller.open(at)?;
+        // A hidden file looks as if its filesystem had none, so that `ls -l` does not complain.
+        if !self.may_read(&self.real_path(&file, &fs::fstat(&file)?)?) {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let mut bytes = vec![0; (size as usize).min(MAX_ATTRIBUTE)];
+        let length = match name {
+            Some(name) => fs::getxattr(path_of(&file), caller.string(name)?, &mut bytes[..])?,
+            None => fs::listxattr(path_of(&file), &mut bytes[..])?,
+        };
+        if size > 0 && length > 0 {
+            write_memory(caller.call.thread, to, &bytes[..length])?;
+        }
+        Ok(Response::Number(length as i32))
     }
 
     /// `rsync -a` and `cp -a` ask for the group that they saw, and every other group looks the same

@@ -67,7 +67,7 @@ impl Notifier {
         Ok(Some(Response::Descriptor { fd: reopen(&file, flags)?, close_on_exec }))
     }
 
-    fn may_read(&self, path: &Path) -> bool {
+    pub(super) fn may_read(&self, path: &Path) -> bool {
         let at = || Resolved { path: path.into(), ..Resolved::default() };
         self.policy.files.is_readable(path)
             || self.plan.is_own(path)

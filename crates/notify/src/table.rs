@@ -3,8 +3,8 @@
 
 use crate::connect::datagrams::{FIRST_NUMBER, NUMBERS, Send};
 use crate::decode::FileCall::{
-    self, Access, Exec, HardLink, Look, MakeDirectory, MakeLink, MakeNode, Remove, Rename, Stat,
-    Truncate,
+    self, Access, Exec, HardLink, Look, MakeDirectory, MakeLink, MakeNode, ReadAttributes, Remove,
+    Rename, Stat, Truncate,
 };
 use crate::decode::{Change, Place};
 use libc::*;
@@ -157,6 +157,11 @@ const TABLE: &[Row] = &[
     notify(TMP, "newfstatat", &[Test::is(0, AT_FDCWD)], Handler::File(FileCall::fstatat)),
     file(TMP, "readlink", |a| Look(Place::entry(a[0]))),
     file(TMP, "readlinkat", |a| Look(Place::entry_at(a[0], a[1]))),
+    file(OWN_FILES, "getxattr", |a| ReadAttributes { at: Place::file(a[0]), name: Some(a[1]), to: a[2], size: a[3] }),
+    file(OWN_FILES, "lgetxattr", |a| ReadAttributes { at: Place::entry(a[0]), name: Some(a[1]), to: a[2], size: a[3] }),
+    file(OWN_FILES, "listxattr", |a| ReadAttributes { at: Place::file(a[0]), name: None, to: a[1], size: a[2] }),
+    file(OWN_FILES, "llistxattr", |a| ReadAttributes { at: Place::entry(a[0]), name: None, to: a[1], size: a[2] }),
+    deny(OWN_FILES, "getxattrat listxattrat", &[], ENOSYS),
     file(TMP, "statfs", |a| Look(Place::file(a[0]))),
     file(TMP, "inotify_add_watch", |a| Look(Place::file(a[1]))),
     // Not the `lstat` that `git status` makes of every file.

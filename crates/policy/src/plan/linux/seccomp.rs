@@ -80,7 +80,8 @@ pub(super) fn plan(
     if hides_by_landlock && host.landlock < ABI_TRUNCATE {
         rules.extend(TRUNCATING_READS);
     }
-    if hides_by_landlock {
+    // With a listener, the supervisor reads them.
+    if hides_by_landlock && (host.no_listener || host.landlock == 0) {
         rules.extend(ATTRIBUTES_BY_PATH);
     }
     if host.is_root && !policy.waives(Guarantee::Syscalls) {
