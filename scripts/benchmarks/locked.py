@@ -1,4 +1,4 @@
-"""Real work where namespaces are refused, in a checkout with a `.env`, against bare and sandlock."""
+"""Real work with no namespaces, in a checkout with a `.env`, against bare and sandlock."""
 
 import json
 import os
