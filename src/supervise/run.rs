@@ -149,6 +149,9 @@ impl Run {
 
     /// Supervises the run until it has ended and its output has been delivered.
     pub fn wait(mut self) -> Ended {
+        // Once init has gone, scratch can be reached only read-only, and what the run has closed stays so.
+        let Instance { policy, handle, .. } = &self.instance;
+        let scratch = self.leftovers.is_some().then(|| handle.scratch_places(policy));
         let mut is_empty = false;
         while self.phase != Phase::Draining {
             let recount = (self.phase == Phase::CountingOthers).then(|| Instant::now() + RECOUNT);
@@ -160,7 +163,7 @@ impl Run {
             }
         }
         self.take_last_sample();
-        self.keep_leftovers(is_empty);
+        self.keep_leftovers(is_empty, scratch);
         // An init that has emptied its sandbox is waited for when the handle is dropped. But a
         // published port must be free again by the time that the caller hears of the end.
         let can_wait = is_empty

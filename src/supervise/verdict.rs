@@ -4,6 +4,7 @@
 use super::instance::Instance;
 use super::run::{Exit, Run};
 use super::shutdown;
+use crate::job::Places;
 use crate::leftovers;
 use crate::report::{Report, Status, Usage};
 use crate::sample::Activity;
@@ -41,7 +42,7 @@ impl Run {
     }
 
     /// Must come before the sandbox is closed, which takes its scratch away.
-    pub(super) fn keep_leftovers(&mut self, is_empty: bool) {
+    pub(super) fn keep_leftovers(&mut self, is_empty: bool, scratch: Option<Places>) {
         let Instance { policy, handle, granted_files, journal, .. } = &self.instance;
         let orphans = granted_files.orphans();
         if let Some((path, _)) = orphans.first() {
@@ -63,7 +64,10 @@ impl Run {
             }
             std::thread::sleep(Duration::from_millis(1));
         }
-        let outcome = leftovers::set_aside(policy, wanted, &handle.scratch_places(policy), orphans);
+        // The run could have replaced a directory that is no mount.
+        let scratch =
+            scratch.filter(|it| it.has_mounts).unwrap_or_else(|| handle.scratch_places(policy));
+        let outcome = leftovers::set_aside(policy, wanted, &scratch, orphans);
         self.report.leftovers = outcome.dir.map(|dir| dir.to_string_lossy().into_owned());
         self.report.notes.extend(outcome.notes);
     }
