@@ -240,12 +240,13 @@ impl Notifier {
         // On a thread even if it does not block now: the caller shares that flag and can clear it.
         let listener = self.listener.clone();
         let call = caller.call;
+        let cannot_copy = socket::is_forbidden(&caller.get_fd(i32::MAX));
         in_background(&self.listener, move || {
             let connect = || connect_raw(socket.as_fd(), &address);
             // On loopback it has nearly always finished. A caller that had to ask again would, where
             // its socket cannot be copied, be starting over.
             let result = match connect() {
-                Err(Errno::INPROGRESS) => match connect() {
+                Err(Errno::INPROGRESS) if cannot_copy => match connect() {
                     Err(Errno::ALREADY) => Err(Errno::INPROGRESS),
                     result => result,
                 },

@@ -38,7 +38,7 @@ impl Unused {
     }
 }
 
-fn is_forbidden(copied: &Result<OwnedFd>) -> bool {
+pub(super) fn is_forbidden(copied: &Result<OwnedFd>) -> bool {
     matches!(copied, Err(Errno::PERM | Errno::NOSYS))
 }
 
