@@ -240,7 +240,7 @@ impl Notifier {
         // On a thread even if it does not block now: the caller shares that flag and can clear it.
         let listener = self.listener.clone();
         let call = caller.call;
-        let cannot_copy = socket::is_forbidden(&caller.get_fd(i32::MAX));
+        let cannot_copy = socket::cannot_copy_from(caller);
         in_background(&self.listener, move || {
             let connect = || connect_raw(socket.as_fd(), &address);
             // On loopback it has nearly always finished. A caller that had to ask again would, where

@@ -3,8 +3,9 @@
 use super::Notifier;
 use super::caller::{Caller, read_link};
 use super::decode::{Change, Place};
+use super::reads::is_a;
 use crate::sys::{Response, write_memory};
-use rustix::fs::{self, AtFlags, CWD, Gid, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 use std::os::fd::OwnedFd;
 use stockade_jail::sys::path_of;
@@ -20,7 +21,9 @@ impl Notifier {
         }
         let path = path_of(&file);
         match change {
-            Change::Mode(_) if self.guards(change) && !is_directory(&file)? => Err(Errno::PERM),
+            Change::Mode(_) if self.guards(change) && !is_a(FileType::Directory, &file) => {
+                Err(Errno::PERM)
+            }
             Change::Mode(mode) => fs::chmod(path, fs::Mode::from_raw_mode(mode)),
             Change::Owner(user, group) => {
                 let given = |id| Some(id).filter(|&id| id != u32::MAX);
@@ -109,10 +112,6 @@ impl Notifier {
         }
         Ok(is_writable)
     }
-}
-
-fn is_directory(file: &OwnedFd) -> Result<bool> {
-    Ok(fs::FileType::from_raw_mode(fs::fstat(file)?.st_mode).is_dir())
 }
 
 fn times(caller: &Caller, address: u64, unit: Option<i64>) -> Result<Timestamps> {

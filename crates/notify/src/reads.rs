@@ -101,7 +101,7 @@ impl Notifier {
     }
 }
 
-fn is_a(kind: FileType, file: &OwnedFd) -> bool {
+pub(super) fn is_a(kind: FileType, file: &OwnedFd) -> bool {
     fs::fstat(file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == kind)
 }
 

@@ -38,7 +38,12 @@ impl Unused {
     }
 }
 
-pub(super) fn is_forbidden(copied: &Result<OwnedFd>) -> bool {
+/// No process has this descriptor, so only the permission is tried.
+pub(super) fn cannot_copy_from(caller: &Caller) -> bool {
+    is_forbidden(&caller.get_fd(i32::MAX))
+}
+
+fn is_forbidden(copied: &Result<OwnedFd>) -> bool {
     matches!(copied, Err(Errno::PERM | Errno::NOSYS))
 }
 
@@ -77,7 +82,7 @@ impl Notifier {
         let fd =
             self.new_socket(AddressFamily::from_raw(family as u16), SocketType::STREAM, flags)?;
         // `bind` is a use, and is only seen with this rule.
-        if self.intercepts(Intercept::UNIX) && is_forbidden(&caller.get_fd(i32::MAX)) {
+        if self.intercepts(Intercept::UNIX) && cannot_copy_from(caller) {
             self.sockets.unused.keep(&fd)?;
         }
         Ok(Response::Descriptor { fd, close_on_exec: flags.contains(SocketFlags::CLOEXEC) })

@@ -17,7 +17,6 @@ pub fn own() -> Option<PathBuf> {
 
 /// Whether `dir` is the top of what has been delegated to the caller, with no controller turned on yet.
 pub fn awaits_controllers(dir: &Path) -> bool {
-    let is_users = |dir: &Path| dir.metadata().is_ok_and(|meta| meta.uid() != 0);
     let is_top = is_marked(dir) || is_users(dir) && !dir.parent().is_some_and(is_users);
     is_top
         && lists_controllers(dir, "cgroup.controllers")
@@ -50,7 +49,11 @@ pub(crate) fn delegated_parent() -> Option<(PathBuf, Option<u64>)> {
 
 /// Root can write anywhere, so for root it takes the mark that systemd leaves.
 fn is_delegated(dir: &Path) -> bool {
-    dir.metadata().is_ok_and(|meta| meta.uid() != 0) || is_marked(dir)
+    is_users(dir) || is_marked(dir)
+}
+
+fn is_users(dir: &Path) -> bool {
+    dir.metadata().is_ok_and(|meta| meta.uid() != 0)
 }
 
 fn is_marked(dir: &Path) -> bool {

@@ -18,8 +18,7 @@ pub use intercept::Intercept;
 pub use root::PINNED_SCRIPTS;
 pub use seccomp::{IS_INSIDE, check_syscall_names};
 
-use super::home::HomePlan;
-use super::home::OWN_TMP;
+use super::home::{HomePlan, OWN_TMP};
 use super::{Enforcer, Setup};
 use crate::error::{Context, ErrorKind, Result};
 use crate::policy::{Access, Policy};
