@@ -102,3 +102,16 @@ fn any_other_setting_is_refused_and_nothing_changes() {
         );
     }
 }
+
+#[test]
+fn no_change_to_a_config_with_credentials_is_lost_however_fast_they_come() {
+    needs!("git");
+    let set_up = format!(
+        "git remote add origin https://{SECRET}@example.com/
+         for i in $(seq 60); do printf '[branch \"b%s\"]\\n\\tremote = origin\\n' $i; done >> .git/config"
+    );
+    for world in TIERS.map(|host| checkout(host, &set_up)) {
+        world.sh(GIT, "git remote rename origin up").ok();
+        assert_eq!(world.set_up("git config -l | grep -c 'remote=up$'"), "60");
+    }
+}

@@ -2,7 +2,7 @@
 
 use crate::verdict::{Denial, Operation};
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use stockade_jail::sys::lock;
 
@@ -38,11 +38,19 @@ pub struct Journal {
     listener: Option<Listener>,
     /// How many calls the supervisor is making for the run, and when it last finished one.
     calls: Mutex<(usize, SystemTime)>,
+    covering: Mutex<()>,
 }
 
 impl Journal {
     pub fn new(listener: Option<Listener>) -> Self {
-        Self { entries: Mutex::default(), listener, calls: (0, UNIX_EPOCH).into() }
+        let calls = (0, UNIX_EPOCH).into();
+        Self { entries: Mutex::default(), listener, calls, covering: Mutex::default() }
+    }
+
+    /// Held from reading or writing a file until its cover is in place. Two threads cover files,
+    /// and one could otherwise put older contents over the other's.
+    pub fn turn_to_cover(&self) -> MutexGuard<'_, ()> {
+        lock(&self.covering)
     }
 
     /// Makes a call that may change a file for the run, which uses no processor time meanwhile.

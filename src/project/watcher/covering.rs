@@ -107,6 +107,8 @@ impl Watcher {
         if meta.is_symlink() {
             return self.trust_as_it_is(path);
         }
+        let journal = self.sandbox.as_ref().map(|(_, journal)| journal.clone());
+        let turn = journal.as_ref().map(|journal| journal.turn_to_cover());
         let mut opened = None;
         let cover = self.policy.cover_for(path, meta.is_dir(), &mut opened);
         let fled = (arrival.has_fled && !meta.is_dir()).then_some(Cover::Closed);
@@ -116,6 +118,7 @@ impl Watcher {
             return self.arrivals.forget(path);
         };
         let is_covered = self.cover(path, &cover, node);
+        drop(turn);
         let was_hidden = matches!(standing, Some(Cover::Redacted(_)));
         let was_safe = was_hidden || standing.is_some() && cover == Cover::ReadOnly;
         if is_hosts

@@ -132,6 +132,7 @@ impl Notifier {
     /// A rename would take away the mount that hides the credentials in the config at `path`.
     fn rewrite_under_cover(&self, source: &Path, path: &Path) -> Result<()> {
         let text = std::fs::read(source).map_err(errno)?;
+        let _turn = self.journal.turn_to_cover();
         let file = File::options().write(true).open(path).map_err(errno)?;
         file.write_all_at(&text, 0)
             .and_then(|()| file.set_len(text.len() as u64))
