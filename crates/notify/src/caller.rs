@@ -17,6 +17,7 @@ const O_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 pub(crate) struct Caller<'a> {
     pub call: Call,
     pub listener: &'a Listener,
+    pub has_own_root: bool,
     /// The last string that was read, and its address. Several handlers may want one path.
     pub last_string: RefCell<Option<(u64, OsString)>>,
 }
@@ -112,8 +113,11 @@ impl Caller<'_> {
                 result => return result,
             }
         }
-        let root = fs::open(self.proc("root"), O_PATH, Mode::empty())?;
         let path = self.join(dir, path)?;
+        if !self.has_own_root {
+            return fs::openat2(fs::CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS);
+        }
+        let root = fs::open(self.proc("root"), O_PATH, Mode::empty())?;
         // The kernel gives up on `..` if anything at all was renamed meanwhile.
         for _ in 0..16 {
             match fs::openat2(&root, &path, flags, Mode::empty(), ResolveFlags::IN_ROOT) {

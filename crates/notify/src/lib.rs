@@ -62,6 +62,8 @@ use table::Handler;
 
 /// Calls that may be waiting, each on a thread of the supervisor's.
 const MAX_WAITING: usize = 512;
+/// While calls come singly, only one in this many is followed by a check for a second.
+const CALLS_PER_CHECK: u32 = 8;
 
 /// The sandbox whose calls are answered.
 #[derive(Clone)]
@@ -89,8 +91,9 @@ struct Notifier {
     began: SystemTime,
     shared_memory: shared_memory::SharedMemory,
     shared: Arc<Shared>,
-    /// The path, device and inode of the last file that was allowed a change.
+    /// The path, device and inode of the last file that was opened for writing or allowed a change.
     last_changed: RefCell<(PathBuf, u64, u64)>,
+    umasks: umask::Umasks,
 }
 
 /// What calls on files need to know of earlier ones, whichever thread answered those.
@@ -134,12 +137,16 @@ pub fn serve(mut context: Context, listener: OwnedFd) {
     std::thread::scope(|scope| {
         let mut workers = workers::Workers::new(scope);
         let mut has_next = false;
+        let mut since_overlap = 0u32;
         while has_next || has_call(&listener, None) {
             let received = listener.receive();
             let handler = received.ok().and_then(|call| handlers.get(&call.number));
             has_next = may_overlap
                 && matches!(handler, Some(Handler::File(_)))
+                && (since_overlap < CALLS_PER_CHECK
+                    || since_overlap.is_multiple_of(CALLS_PER_CHECK))
                 && has_call(&listener, Some(&Timespec::default()));
+            since_overlap = if has_next { 0 } else { since_overlap.wrapping_add(1) };
             let Ok(call) = received else { continue };
             let work = || {
                 |calls: Receiver<Call>| {
@@ -191,12 +198,14 @@ impl Notifier {
             shared_memory: shared_memory::SharedMemory::default(),
             shared,
             last_changed: RefCell::default(),
+            umasks: umask::Umasks::default(),
         }
     }
 
     fn answer(&mut self, call: Call, handler: Option<Handler>) {
         let listener = self.listener.clone();
-        let caller = Caller { call, listener: &listener, last_string: None.into() };
+        let has_own_root = self.jail.has_namespaces();
+        let caller = Caller { call, listener: &listener, has_own_root, last_string: None.into() };
         match self.handle(&caller, handler) {
             Ok(Some(response)) => listener.respond(&call, response),
             Ok(None) => {}

@@ -47,21 +47,22 @@ impl Name {
         if flags.contains(OFlags::TMPFILE) {
             name = self.path.file_name().unwrap_or_default().into();
         }
-        let file = fs::openat(
-            dir,
-            name,
-            flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC,
-            mode,
-        )?;
-        if !FileType::from_raw_mode(fs::fstat(&file)?.st_mode).is_file() {
-            return Err(Errno::ACCESS);
-        }
+        let flags_here = flags | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = if flags.contains(OFlags::CREATE | OFlags::EXCL) {
+            fs::openat(dir, name, flags_here, mode)?
+        } else {
+            let file = fs::openat(dir, name, flags_here | OFlags::NONBLOCK, mode)?;
+            if !FileType::from_raw_mode(fs::fstat(&file)?.st_mode).is_file() {
+                return Err(Errno::ACCESS);
+            }
+            fs::fcntl_setfl(&file, flags).map(|()| file)?
+        };
         let is_new = self.kind.is_none() && flags.contains(OFlags::CREATE)
             || flags.contains(OFlags::TMPFILE);
         if is_new && !self.is_git() {
             undo_own_umask(&file, mode)?;
         }
-        fs::fcntl_setfl(&file, flags).map(|()| file.into())
+        Ok(file.into())
     }
 
     pub(crate) fn make(&self, kind: FileType, mode: Mode) -> Result<()> {

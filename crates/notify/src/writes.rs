@@ -7,7 +7,6 @@ use super::aliases::Aliases;
 use super::caller::Caller;
 use super::decode::{FileCall, Place, is_writing};
 use super::name::{Name, Writer, hard_link};
-use super::umask::masked;
 use crate::sys::Response;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
@@ -110,15 +109,15 @@ impl Notifier {
             FileCall::Truncate { at, length } => self.truncate(self.locate(caller, at), length),
             FileCall::MakeDirectory { at, mode } => match self.locate(caller, at) {
                 Some(name) if name.is_git() => {
-                    self.git_make_directory(&name, masked(caller, mode)?)
+                    self.git_make_directory(&name, self.umasks.apply(caller, mode)?)
                 }
                 name => name
                     .filter(Name::is_beside)
-                    .map(|name| name.make(FileType::Directory, masked(caller, mode)?)),
+                    .map(|name| name.make(FileType::Directory, self.umasks.apply(caller, mode)?)),
             },
             FileCall::MakeNode { at, mode } if FileType::from_raw_mode(mode) == FileType::Fifo => {
                 self.locate_beside(caller, at)
-                    .map(|name| name.make(FileType::Fifo, masked(caller, mode)?))
+                    .map(|name| name.make(FileType::Fifo, self.umasks.apply(caller, mode)?))
             }
             FileCall::MakeLink { at, target } => self.locate_beside(caller, at).map(|name| {
                 let target =
@@ -180,11 +179,16 @@ impl Notifier {
         if name.writer == Writer::Command {
             return Ok(Some(Response::Continue));
         }
-        let Some(file) = self.open_if_ours(&name, flags, masked(caller, mode)?) else {
+        let Some(file) = self.open_if_ours(&name, flags, self.umasks.apply(caller, mode)?) else {
             return Ok(Some(Response::Continue));
         };
+        let file = file?;
+        if name.is_beside() {
+            let stat = fs::fstat(&file)?;
+            self.last_changed.replace((name.path, stat.st_dev, stat.st_ino));
+        }
         Ok(Some(Response::Descriptor {
-            fd: file?.into(),
+            fd: file.into(),
             close_on_exec: flags.contains(OFlags::CLOEXEC),
         }))
     }
@@ -207,9 +211,11 @@ impl Notifier {
     ) -> Result<Option<File>> {
         match self.locate(caller, at) {
             Some(name) if name.writer == Writer::Command && name.can_be_opened() => {
-                name.open(flags, masked(caller, mode)?).map(Some)
+                name.open(flags, self.umasks.apply(caller, mode)?).map(Some)
             }
-            Some(name) => self.open_if_ours(&name, flags, masked(caller, mode)?).transpose(),
+            Some(name) => {
+                self.open_if_ours(&name, flags, self.umasks.apply(caller, mode)?).transpose()
+            }
             None => Ok(None),
         }
     }

@@ -3,7 +3,6 @@
 use super::{Caller, Notifier, errno};
 use crate::sys::{Response, Slot, tie_to_loopback};
 use crate::table::SOCK_TYPE_MASK;
-use crate::umask::masked;
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use std::collections::VecDeque;
@@ -65,7 +64,7 @@ impl Notifier {
         let socket = self.socket_of(caller, None)?;
         let (dir, file) = name.split()?;
         // The file gets the socket's mode.
-        rustix::fs::fchmod(&socket, masked(caller, 0o777)?)?;
+        rustix::fs::fchmod(&socket, self.umasks.apply(caller, 0o777)?)?;
         let address = SocketAddrUnix::new(Path::new(&path_of(&dir)).join(file))?;
         self.journal.on_behalf(|| rustix::net::bind(&socket, &address))?;
         self.remember_socket(caller);
