@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, LazyLock};
 use stockade_gateway::{Gateway, proxy, tls};
-use stockade_policy::profile::{Host, HostRule, Profile, parse_toml};
+use stockade_policy::profile::{Host, HostRule, Profile, RequestRule, parse_toml};
 
 #[derive(Debug)]
 pub struct Target {
@@ -13,7 +13,7 @@ pub struct Target {
     pub seeds: &'static [&'static [u8]],
 }
 
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: &[Target] = &[
     Target {
         name: "profile",
         accepts: profile,
@@ -46,7 +46,24 @@ pub const TARGETS: [Target; 8] = [
     Target { name: "reftable", accepts: |input| stockade_policy::git::reftable::parse(input).is_some(), seeds: &[include_bytes!("fuzz/table.ref")] },
     Target { name: "settings", accepts: settings, seeds: &[b"_auth=S", b"u = 'https://a:b@example.com/t/123456789/c'\nr = { token = \"S\" }\n"] },
     Target { name: "git-config", accepts: git_config, seeds: &[b"[core]\n\tbare = true\n", b"[remote \"a\\\"\"]\nurl = \"a;\\\n b\" # c\n[core]pager=x"] },
+    Target { name: "rule", accepts: rule, seeds: &[b"GET,put *.example.com:1-9/v1/**/a%2fb/*;c", b"* https://[::1]/@a%2Fb"] },
+    #[cfg(target_os = "linux")]
+    Target { name: "push", accepts: stockade_inspector::fuzz::push, seeds: &[include_bytes!("fuzz/push.request")] },
+    #[cfg(target_os = "linux")]
+    Target { name: "websocket", accepts: stockade_inspector::fuzz::websocket, seeds: &[b"\x01\x05decoy\x89\x00\x80\x7e\0\x05-4f9a\x82\x81abcde"] },
+    #[cfg(target_os = "linux")]
+    Target { name: "body", accepts: stockade_inspector::fuzz::text, seeds: &[b"\x02KEY='decoy-4f9a'\n", b"u: https://a:b@c/ ghp_0123456789abcdefghijABCDEFGHIJ012345"] },
 ];
+
+fn rule(input: &[u8]) -> bool {
+    let Some(rule) = str::from_utf8(input).ok().and_then(|it| it.parse::<RequestRule>().ok())
+    else {
+        return false;
+    };
+    assert_eq!(rule.to_string().parse(), Ok(rule.clone()));
+    rule.is_within(&rule);
+    true
+}
 
 fn settings(input: &[u8]) -> bool {
     let redacted = stockade_policy::project::redacted(input);
@@ -99,6 +116,7 @@ fn from_the_network(input: &[u8]) -> bool {
         Gateway::new(
             sandbox.resolve().expect("an empty policy").into(),
             stockade_policy::journal::Journal::new(None).into(),
+            None,
             None,
         )
     });

@@ -39,6 +39,8 @@ mod tree;
 
 mod caller;
 mod home;
+#[cfg_attr(not(target_os = "linux"), path = "inspection/unsupported.rs")]
+mod inspection;
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -95,8 +97,8 @@ mod schema;
 pub mod profile {
     pub use stockade_policy::profile::{
         Count, Digest, Env, Exec, Filesystem, Git, GitAccess, Guarantee, HomeName, Host, HostRule,
-        Limit, Limits, Network, OptionalGrants, Origin, Profile, Range, Reference, Size, Span,
-        Syscalls, built_in_profiles, user_profiles,
+        Limit, Limits, Network, OptionalGrants, Origin, Profile, Range, RefPattern, Reference,
+        RequestRule, Secret, Size, Span, Syscalls, built_in_profiles, user_profiles,
     };
 }
 
@@ -111,5 +113,5 @@ pub use stage::{Applied, Change, ChangeKind, Stage};
 pub use stockade_gateway::Connection;
 pub use stockade_policy::error::{Error, ErrorKind, Result};
 pub use stockade_policy::plan::Enforcer;
-pub use stockade_policy::{Denial, Line, Operation, Verdict, text};
+pub use stockade_policy::{Denial, HttpRequest, Line, Operation, Verdict, text};
 pub use supervise::Stdio;

@@ -1,6 +1,7 @@
 //! What a [`Sandbox`](crate::Sandbox) has been told, and the policy that this comes to.
 
 use crate::caller;
+use crate::inspection::Inspector;
 use crate::leftovers::GrantedFiles;
 use crate::platform::SandboxHandle;
 use crate::pool::{PolicyKey, Pool};
@@ -12,8 +13,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use stockade_gateway::Approver;
-use stockade_policy::error::{ErrorKind, Result};
+use stockade_gateway::{Approver, Gateway};
+use stockade_policy::error::{Context, ErrorKind, Result};
+use stockade_policy::journal::Journal;
 use stockade_policy::paths::Recorder;
 use stockade_policy::plan::{Overlay, Setup};
 use stockade_policy::profile::{self, Layer, Profile, Reference};
@@ -127,17 +129,19 @@ impl Options {
     /// flag, builder, request or any profile that can be read.
     pub fn scrubber_before_policy(&self, more: &BTreeMap<String, String>) -> Scrubber {
         let mut tables = vec![self.rules.env.clone()];
+        let mut secrets = Vec::from_iter(self.rules.secrets.keys().cloned());
         for reference in self.request.profiles.iter().chain(&self.request.ceiling) {
             let layers = profile::stack(std::slice::from_ref(reference)).unwrap_or_default();
+            secrets.extend(layers.iter().flat_map(|layer| layer.profile.secrets.keys().cloned()));
             let own = layers.iter().filter(|it| !it.origin("env", 0, "").is_built_in());
             tables.extend(own.map(|layer| layer.profile.env.clone()));
         }
-        let patterns = tables.iter().flat_map(|env| &env.pass);
+        let patterns = tables.iter().flat_map(|env| &env.pass).chain(&secrets);
         let patterns = Vec::from_iter(patterns.flat_map(|it| glob::Pattern::new(it)));
         let mut scrubber = Scrubber::default();
-        for (name, value) in std::env::vars_os() {
+        for (name, value) in Variables::current().iter() {
             if patterns.iter().any(|it| it.matches(&name.to_string_lossy())) {
-                scrubber.add_variable(&name, &value);
+                scrubber.add_variable(name, value);
             }
         }
         for (name, value) in tables.iter().flat_map(|env| &env.set).chain(more) {
@@ -166,16 +170,14 @@ impl Options {
         handle: SandboxHandle,
         guard: PendingGuard,
         granted_files: GrantedFiles,
+        inspector: Option<Inspector>,
     ) -> Result<Instance> {
-        Instance::new(
-            policy,
-            handle,
-            guard,
-            granted_files,
-            self.explain,
-            self.listener.clone(),
-            self.approver.clone(),
-        )
+        let journal = Arc::new(Journal::new(self.listener.clone()));
+        let inspector = inspector.map(|it| it.attach(journal.clone())).transpose();
+        let inspector = inspector.or_refuse(ErrorKind::Setup, "cannot listen to the inspector")?;
+        let gateway =
+            Gateway::new(policy.clone(), journal.clone(), self.approver.clone(), inspector);
+        Instance::new(policy, handle, guard, granted_files, self.explain, journal, gateway)
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use stockade_policy::error::Result;
+use stockade_policy::error::{ErrorKind, Result};
 use stockade_policy::profile::{Digest, Guarantee, Host, Limit};
-use stockade_policy::{Line, Operation, Verdict};
+use stockade_policy::text::quoted;
+use stockade_policy::{Endpoint, Line, Operation, Verdict};
 
 /// What a command may do on this host, with every path real and every rule's origin known.
 ///
@@ -28,6 +29,19 @@ impl Policy {
     /// Whether the command may connect to `port` of `host`.
     pub fn judge_connection(&self, host: &Host, port: u16) -> Verdict {
         self.0.judge_connection(host, port)
+    }
+
+    /// Whether the command may make a request for `url`, which is `https` unless it says otherwise.
+    /// What the request carries is not judged.
+    pub fn judge_request(&self, method: &str, url: &str) -> Result<Verdict> {
+        let url = if url.contains("://") { url.into() } else { format!("https://{url}") };
+        let cause =
+            || ErrorKind::Usage.because(format!("{} is not an http or https URL", quoted(&url)));
+        let (host, port) = Host::of_url(&url).ok_or_else(cause)?;
+        let (scheme, rest) = url.split_once("://").ok_or_else(cause)?;
+        let rest = rest.split(['?', '#']).next().unwrap_or(rest);
+        let to = Endpoint { host, port, is_tls: scheme.eq_ignore_ascii_case("https") };
+        Ok(self.0.judge_request(method, &to, rest.find('/').map_or("/", |slash| &rest[slash..])))
     }
 
     /// The real path of the directory that the command starts in.

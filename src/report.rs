@@ -6,7 +6,7 @@ use stockade_gateway::Connection;
 use stockade_policy::error::Error;
 use stockade_policy::plan::Enforcer;
 use stockade_policy::profile::{Guarantee, Limit};
-use stockade_policy::{Denial, Program};
+use stockade_policy::{Denial, HttpRequest, Program};
 
 macro_rules! records {
     ($($record:item)*) => {$(
@@ -53,6 +53,9 @@ records! {
         pub files_watched: bool,
         /// Connections out of the sandbox, by destination.
         pub connections: Vec<Connection>,
+        /// HTTP requests to the hosts that have a secret or a request rule.
+        #[serde(default)]
+        pub requests: Vec<HttpRequest>,
         /// The paths that a staged run's layer changes.
         pub changes: Option<Vec<String>>,
         /// What the run left that the host would act on unasked. Each has been renamed, with
@@ -171,7 +174,12 @@ impl Report {
             (Some(error), ..) => error.kind.exit_status(),
             (_, Some(Limit::Timeout), ..) => 124,
             (_, Some(Limit::FileSize), Some(libc::SIGXFSZ), _) => 128 + libc::SIGXFSZ as u8,
-            (_, Some(Limit::FileSize | Limit::Connections), None, Some(code @ 1..)) => code,
+            (
+                _,
+                Some(Limit::FileSize | Limit::Connections | Limit::Requests),
+                None,
+                Some(code @ 1..),
+            ) => code,
             // However the command took being told to end.
             (_, Some(_), ..) => KILLED,
             (_, _, Some(signal), _) => 128 + signal as u8,

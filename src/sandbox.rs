@@ -13,9 +13,9 @@ use std::time::Duration;
 use stockade_policy::error::Result;
 use stockade_policy::profile::project::Project;
 use stockade_policy::profile::{
-    Count, Guarantee, HomeName, HostRule, Profile, Reference, Size, Span,
+    Count, Guarantee, HomeName, HostRule, Profile, Reference, RequestRule, Size, Span,
 };
-use stockade_policy::{Access, Caller, Denial, OWN_FILES};
+use stockade_policy::{Access, Caller, Denial, OWN_FILES, Variables};
 
 /// What commands may do. It starts as the `workspace` profile.
 ///
@@ -150,6 +150,25 @@ impl Sandbox {
     /// Lets commands connect to `hosts`, such as `"api.example.com:443".parse()?`.
     pub fn allow_host(&mut self, hosts: HostRule) -> &mut Self {
         self.options.rules.network.allow.push(hosts);
+        self
+    }
+
+    /// Refuses `hosts`, whatever allows them.
+    pub fn deny_host(&mut self, hosts: HostRule) -> &mut Self {
+        self.options.rules.network.deny.push(hosts);
+        self
+    }
+
+    /// Allows the host of a rule such as `"GET api.example.com/v1/**".parse()?`, for its rules only.
+    pub fn allow_http(&mut self, requests: RequestRule) -> &mut Self {
+        self.options.rules.network.http.push(requests);
+        self
+    }
+
+    /// Gives commands a placeholder for this process's variable `name`. Requests to `hosts`, which
+    /// this allows, are sent with the real value.
+    pub fn secret(&mut self, name: impl Into<String>, hosts: HostRule) -> &mut Self {
+        self.options.rules.secrets.entry(name.into()).or_default().hosts.push(hosts);
         self
     }
 
@@ -311,7 +330,7 @@ impl Sandbox {
 
     /// Reads this process's variables now, and not for each command.
     pub(crate) fn freeze_variables(&mut self) -> &mut Self {
-        self.options.variables = Some(Arc::new(std::env::vars_os().collect()));
+        self.options.variables = Some(Variables::current().into());
         self
     }
 

@@ -1,6 +1,7 @@
 //! [`Session`]: many commands in one sandbox.
 
 use crate::command::Command;
+use crate::inspection::Inspector;
 use crate::leftovers::GrantedFiles;
 use crate::options::{self, Options};
 use crate::platform::SandboxHandle;
@@ -100,12 +101,13 @@ impl Session {
         let mut setup = options.setup(&policy);
         setup.is_for_session = true;
         setup.overlays = options::overlays(&policy, None)?;
+        let inspector = Inspector::start(&policy, &mut setup)?;
         let prefork = options.pool.as_ref().map(Pool::prefork).unwrap_or_default();
         let (handle, fds) = SandboxHandle::build(&policy, &setup, None, &prefork)?;
         let mut guard = options.guard(&policy);
         guard.prepare(handle.root())?;
         let granted_files = GrantedFiles::open(&policy);
-        let instance = options.instance(policy, handle, guard, granted_files)?;
+        let instance = options.instance(policy, handle, guard, granted_files, inspector)?;
         instance.guard.await_commands();
         let keeper = Services::new(&instance, setup.into(), fds)
             .and_then(|services| keep(instance.clone(), services, expiry))

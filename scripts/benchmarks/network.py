@@ -25,8 +25,12 @@ Client = Callable[[str], float]
 
 
 def main(stockade: Path) -> None:
+    in_own_network(__file__, stockade)
+
+
+def in_own_network(script: str, stockade: Path) -> None:
     namespaces = ["unshare", "--map-root-user", "--net", "--mount"]
-    subprocess.run([*namespaces, sys.executable, __file__, stockade.resolve()], check=True)
+    subprocess.run([*namespaces, sys.executable, script, stockade.resolve()], check=True)
 
 
 def build_network(directory: Path) -> None:

@@ -59,18 +59,19 @@ enum Asked {
     Write,
     Exec,
     Connect,
+    Request,
 }
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  stockade why read ~/.ssh/id_rsa\n  stockade why -p ci.toml connect api.example.com:443\n\nExit status: 0 if allowed, 1 if denied."
+    after_help = "Examples:\n  stockade why read ~/.ssh/id_rsa\n  stockade why -p ci.toml connect api.example.com:443\n  stockade why -p ci.toml request 'POST https://api.example.com/v1/chat'\n\nExit status: 0 if allowed, 1 if denied."
 )]
 pub struct Why {
     /// Print JSON
     #[arg(long)]
     json: bool,
     operation: Asked,
-    /// A path; for exec also a program's name, and for connect also HOST[:PORT]
+    /// A path; for exec also a program's name, for connect also HOST[:PORT], and for request 'METHOD URL'
     target: OsString,
     #[command(flatten)]
     policy: PolicyFlags,
@@ -99,6 +100,10 @@ impl Why {
                 let (host, port) =
                     Host::with_port(&text, 443).map_err(|cause| ErrorKind::Usage.because(cause))?;
                 policy.judge_connection(&host, port)
+            }
+            Asked::Request => {
+                let (method, url) = text.trim().split_once(' ').unwrap_or(("GET", &text));
+                policy.judge_request(&method.to_uppercase(), url.trim())?
             }
         };
         if self.json {

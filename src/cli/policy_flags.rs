@@ -3,11 +3,12 @@
 use super::print::{DOUBTFUL, tell};
 use crate::{Guarantee, Profile, Sandbox};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use std::ffi::OsStr;
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 use stockade_policy::Caller;
 use stockade_policy::profile::project::Project;
-use stockade_policy::profile::{Count, HomeName, HostRule, Range, Size, Span};
+use stockade_policy::profile::{Count, HomeName, HostRule, Range, RequestRule, Size, Span};
 use stockade_policy::text::quoted;
 
 #[derive(clap::Args)]
@@ -58,9 +59,21 @@ pub struct PolicyFlags {
     /// The digest that the program must have
     #[arg(long, value_name = "HEX")]
     pub sha256: Option<stockade_policy::profile::Digest>,
-    /// Allow TCP to a name, *.wildcard, address or range (ports 80 and 443 by default)
+    /// Allow TCP to a name, *.wildcard, address, range, or '*' for any public host (ports 80 and 443 by default)
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_host: Vec<HostRule>,
+    /// Refuse a host, whatever allows it
+    #[arg(long, value_name = "HOST[:PORT]")]
+    deny_host: Vec<HostRule>,
+    /// Allow a host for some requests only, such as 'GET api.example.com/v1/**'
+    #[arg(long, value_name = "'METHOD HOST/PATH'")]
+    allow_http: Vec<RequestRule>,
+    /// Give the command a placeholder for a variable; requests to HOST get the real value
+    #[arg(long, value_name = "NAME@HOST", value_parser = SecretParser)]
+    secret: Vec<(String, Vec<HostRule>)>,
+    /// Let an inspected host be sent what looks like a key, or is in a masked file
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow_keys: Vec<HostRule>,
     /// Let allowed hosts have addresses in this non-public range
     #[arg(long, value_name = "CIDR")]
     allow_private: Vec<Range>,
@@ -98,6 +111,32 @@ fn guarantee() -> impl TypedValueParser<Value = Guarantee> {
         .try_map(|name| name.parse::<Guarantee>())
 }
 
+/// Unlike clap's own parsers, it does not print what it refuses, which may be a secret's value.
+#[derive(Clone)]
+struct SecretParser;
+
+impl TypedValueParser for SecretParser {
+    type Value = (String, Vec<HostRule>);
+
+    fn parse_ref(
+        &self,
+        _: &clap::Command,
+        _: Option<&clap::Arg>,
+        text: &OsStr,
+    ) -> Result<Self::Value, clap::Error> {
+        let parse = || {
+            let parts =
+                text.to_str().and_then(|it| it.split_once('@')).filter(|it| !it.0.contains('='));
+            let (name, hosts) = parts
+                .ok_or("write it as NAME@HOST, where NAME is a variable that holds the value")?;
+            Ok((name.into(), hosts.split(',').map(str::parse).collect::<Result<_, String>>()?))
+        };
+        parse().map_err(|cause: String| {
+            clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("--secret: {cause}\n"))
+        })
+    }
+}
+
 impl PolicyFlags {
     /// What the flags say, as a profile.
     pub fn rules(&self) -> Profile {
@@ -112,6 +151,9 @@ impl PolicyFlags {
         filesystem.devices = self.device.clone();
         filesystem.sockets = self.socket_path.clone();
         network.allow = self.allow_host.clone();
+        network.deny = self.deny_host.clone();
+        network.http = self.allow_http.clone();
+        network.allow_keys = self.allow_keys.clone();
         network.private = self.allow_private.clone();
         network.host_ports = self.host_port.clone();
         network.publish = self.publish.clone();
@@ -125,6 +167,9 @@ impl PolicyFlags {
         rules.without = self.without.clone();
         if self.net.is_some() {
             rules.without.push(Guarantee::Network);
+        }
+        for (name, hosts) in &self.secret {
+            rules.secrets.entry(name.clone()).or_default().hosts.extend(hosts.iter().cloned());
         }
         for entry in &self.env {
             match entry.split_once('=') {

@@ -3,6 +3,7 @@
 use super::invocation::{Invocation, STREAMS};
 use super::launched::{Launched, Restock};
 use super::records::Records;
+use crate::inspection::Inspector;
 use crate::job::First;
 use crate::leftovers::GrantedFiles;
 use crate::options::{self, Resolved};
@@ -29,7 +30,9 @@ pub fn launch(
     invocation.begin(records)?;
     let Resolved { policy, base } = resolve(invocation, records)?;
     let mut prepared = invocation.prepare(&policy, policy.cwd.clone(), stdio, records)?;
-    let setup = Arc::new(setup(invocation, &policy, &prepared, records.stage.as_mut())?);
+    let mut setup = setup(invocation, &policy, &prepared, records.stage.as_mut())?;
+    let inspector = Inspector::start(&policy, &mut setup)?;
+    let setup = Arc::new(setup);
 
     let can_be_warm = !prepared.stdio.has_files && Pool::can_hold(&policy, &setup);
     let pool = options.pool.as_ref().filter(|_| can_be_warm);
@@ -50,7 +53,7 @@ pub fn launch(
             SandboxHandle::build(&policy, &setup, Some(first), &prefork)?
         }
     };
-    let instance = options.instance(policy.clone(), handle, guard, granted_files)?;
+    let instance = options.instance(policy.clone(), handle, guard, granted_files, inspector)?;
     let restock = pool.map(|pool| Restock { pool: pool.clone(), base, setup: setup.clone() });
 
     if let (Some(terminal), Some(private)) = (&mut prepared.terminal, fds.terminal.take()) {

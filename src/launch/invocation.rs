@@ -58,6 +58,7 @@ impl Invocation {
         records: &mut Records,
     ) -> Result<Prepared> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        crate::inspection::refuse_values_in(&self.argv, policy)?;
         let is_in_session = self.session.is_some();
         // Outside a session, the command's variables are a layer of its policy.
         let env = if is_in_session { self.env.clone() } else { BTreeMap::new() };

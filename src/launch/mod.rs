@@ -32,7 +32,9 @@ pub fn launch(
         report.program.path = invocation.argv[0].to_string_lossy().into_owned();
         records.stage = None;
         records.scrubber.get_or_insert_with(|| match &invocation.session {
-            Some(session) => Scrubber::of(&session.policy, &invocation.env),
+            Some(session) => {
+                Scrubber::of(&session.policy, &invocation.env).with_secrets(&session.policy)
+            }
             None => invocation.options.scrubber_before_policy(&invocation.env),
         });
         records.close(&mut report);

@@ -126,6 +126,14 @@ fn publish(policy: &Policy, plan: &Plan) -> Result<Vec<TcpListener>> {
     Ok(listeners)
 }
 
+fn write_trust_files(dir: &std::path::Path, setup: &Setup) -> io::Result<()> {
+    std::fs::create_dir(dir)?;
+    for (name, contents) in &setup.trust_files {
+        std::fs::write(dir.join(name), contents)?;
+    }
+    Ok(())
+}
+
 fn start(
     plan: &Plan,
     policy: &Policy,
@@ -156,8 +164,9 @@ fn start(
     let streams =
         first.iter().flat_map(|job| job.streams.iter().chain(job.others.iter().map(|it| &it.1)));
     let streams = streams.filter_map(Stream::descriptor);
-    let mut jail =
-        Jail::start(&plan.spec, &Vec::from_iter(streams), prefork).map_err(Setback::Kernel)?;
+    let secrets = crate::inspection::secret_memory(policy);
+    let mut jail = Jail::start(&plan.spec, &Vec::from_iter(streams), prefork, &secrets)
+        .map_err(Setback::Kernel)?;
     let queue = |jail: &Jail| match first {
         Some(job) => exec(jail, plan, setup.pinned_script.as_ref(), policy, job),
         None => Ok(()),
@@ -184,6 +193,11 @@ fn start(
     if let Some(scratch) = plan.scratch_directory() {
         held._home = home::furnish_without_mounts(policy, scratch, plan.home.as_ref())
             .map_err(Setback::Refusal)?;
+        if let Some(dir) = &plan.trust_directory {
+            write_trust_files(dir, setup)
+                .or_refuse(ErrorKind::Setup, "cannot write the run's certificates")
+                .map_err(Setback::Refusal)?;
+        }
     }
     if has_stand_ins {
         prepare(jail.tmpfs.as_ref())?;

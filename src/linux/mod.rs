@@ -84,6 +84,10 @@ fn exec(
     let has_proxy = plan.has_gateway && plan.intercept.contains(Intercept::CONNECT);
     let is_only_way = plan.intercept.contains(Intercept::IP);
     let proxy = has_proxy.then_some(((GATEWAY, PROXY_PORT).into(), is_only_way));
+    let mut env = job.environment(policy, plan.scratch_directory(), plan.moved_home(), proxy);
+    if let Some(dir) = &plan.trust_directory {
+        crate::inspection::variables(&mut env, dir, &policy.inspection);
+    }
     let command = stockade_jail::Command {
         id: job.id,
         program: &job.program_path(policy, plan.moved_home()),
@@ -94,7 +98,7 @@ fn exec(
         }),
         exec_by,
         argv: &job.argv,
-        env: &job.environment(policy, plan.scratch_directory(), plan.moved_home(), proxy),
+        env: &env,
         cwd: &job.cwd,
         streams: &job.streams,
         others: &job.others,

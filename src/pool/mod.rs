@@ -120,6 +120,7 @@ impl Pool {
         let is_particular = setup.explain || setup.has_terminal || setup.pinned_script.is_some();
         !is_particular
             && !policy.is_staged
+            && !policy.inspects(setup.can_approve)
             && policy.network.publish.is_empty()
             && policy.home.kept.is_none()
     }

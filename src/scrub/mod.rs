@@ -2,7 +2,6 @@
 //! whatever has the shape of a token, a private key or a password in a URL.
 
 mod shapes;
-mod variables;
 
 use crate::report::Report;
 use shapes::{LONGEST, SHORTEST, find_iter};
@@ -10,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::ops::Range;
-use stockade_policy::Policy;
+use stockade_policy::{Policy, secret_names};
 
 pub const MARK: &str = "[redacted]";
 
@@ -40,11 +39,19 @@ impl Scrubber {
         scrubber
     }
 
+    /// Only for a refusal. A run's init would otherwise start with these copies in its memory.
+    pub fn with_secrets(mut self, policy: &Policy) -> Self {
+        let values =
+            policy.inspection.secrets.iter().filter_map(|it| it.distinctive_value(&policy.caller));
+        self.values.extend(values.map(<[u8]>::to_ascii_lowercase));
+        self
+    }
+
     /// Has `value` taken out from now on, if it may be a secret.
     pub fn add_variable(&mut self, name: &OsStr, value: &OsStr) {
         let value = value.as_encoded_bytes().trim_ascii();
         if value.len() >= SHORTEST
-            && variables::may_be_secret(&name.to_string_lossy(), &String::from_utf8_lossy(value))
+            && secret_names::may_be_secret(&name.to_string_lossy(), &String::from_utf8_lossy(value))
         {
             self.values.push(value.to_ascii_lowercase());
         }
@@ -77,6 +84,9 @@ impl Scrubber {
     }
 
     pub fn report(&self, report: &mut Report) {
+        for request in &mut report.requests {
+            self.text(&mut request.url);
+        }
         let Report { error, program, denials, connections, changes, held, failure, notes, .. } =
             report;
         if let Some(error) = error {

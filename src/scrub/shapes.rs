@@ -1,8 +1,8 @@
 //! Finding secrets by their shape. `lower` is always the text in lower case.
 
-use super::variables;
 use memchr::memmem::find;
 use std::ops::Range;
+use stockade_policy::secret_names::is_words;
 
 /// No secret is taken to be longer. It bounds what a stream holds back.
 pub const LONGEST: usize = 16 << 10;
@@ -57,7 +57,7 @@ pub fn tokens(text: &[u8], lower: &[u8]) -> Vec<Range<usize>> {
         // Such as `sk-learn-experiments-2024` or `npm_config_cache_directory_for_tests`.
         let is_name = |token: &Range<usize>| {
             ["sk-", "npm_", "pypi-", "hf_"].contains(&prefix)
-                && variables::is_words(&String::from_utf8_lossy(&text[token.clone()]))
+                && is_words(&String::from_utf8_lossy(&text[token.clone()]))
         };
         let mut run = run_ends(lower, |byte| byte.is_ascii_alphanumeric() || marks.contains(&byte));
         for at in find_iter(lower, prefix) {

@@ -1,5 +1,6 @@
 //! The user's own suites: cases that must be denied, and cases that must work.
 
+use super::denials::FORBIDDEN;
 use super::probe;
 use crate::report::Report;
 use serde::{Deserialize, Serialize};
@@ -121,7 +122,7 @@ impl Case {
 
     fn validate(&self) -> std::result::Result<(), String> {
         let expect = &self.expect;
-        let errors = probe::ERRORS.map(|(name, _)| name);
+        let errors = [&probe::ERRORS.map(|(name, _)| name)[..], &[FORBIDDEN]].concat();
         if let Some(unknown) = self.errors().find(|name| !errors.contains(name)) {
             return Err(format!(
                 "{unknown:?} is not an error that a wall gives; they are {}",

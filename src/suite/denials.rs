@@ -8,6 +8,9 @@ use stockade_policy::plan::home::OWN_HOME;
 use stockade_policy::profile::Host;
 use stockade_policy::{Denial, Operation, Policy};
 
+/// What a refused request gives, in place of an error's name.
+pub const FORBIDDEN: &str = "403";
+
 /// The file that `denial` is about, if it is about one.
 pub fn file_of(denial: &Denial) -> Option<&Path> {
     Some(Path::new(&denial.target)).filter(|path| path.is_absolute())
@@ -24,6 +27,7 @@ pub fn explains(denial: &Denial, error: &str, line: &str, cwd: &Path, home: &Pat
     let target = denial.target.trim_end_matches("/udp");
     let is_loopback = Host::with_port(target, 1).is_ok_and(|(host, _)| host.is_loopback());
     let errors: &[&str] = match denial.operation {
+        Operation::Request => &[FORBIDDEN],
         Operation::Connect if is_loopback => &["ECONNREFUSED"],
         Operation::Connect => &["ENETUNREACH", "ECONNRESET", "EACCES", "EPERM"],
         _ => &["ENOSYS", "EPERM", "EACCES", "EPROTONOSUPPORT", "EAFNOSUPPORT", "EOPNOTSUPP"],

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use stockade_policy::error::{Context, Error, ErrorKind, Result};
 use stockade_policy::paths::{Kind, Recorder, Resolved, Resolver};
 use stockade_policy::profile::{self, Guarantee, Layer, Limit, Origin, Profile, Reference};
+use stockade_policy::secrets::Source;
 use stockade_policy::text::quoted;
 use stockade_policy::{Access, Caller, OWN_FILES, Policy, Rule, Variables, cache};
 
@@ -150,6 +151,9 @@ impl<'a> Mirror<'a> {
         let mut policy =
             Policy::resolve_with(&request, &self.caller()?, &Recorder::default(), stack)?;
         policy.waived.extend(waiver.take().map(|origin| (Guarantee::Files, origin)));
+        for secret in &mut policy.inspection.secrets {
+            secret.source = Source::Decoy;
+        }
         let renamed = DECOY_OF.as_bytes();
         policy.env.variables.retain(|name, _| !name.as_encoded_bytes().starts_with(renamed));
         self.hide_real_places(&mut policy, probe);

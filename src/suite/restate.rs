@@ -80,6 +80,12 @@ impl<'a> Restater<'a> {
                 *entry = self.entry(entry, access, takes_patterns)?;
             }
         }
+        for secret in profile.secrets.values_mut() {
+            secret.command = None;
+            if let Some(file) = &mut secret.file {
+                *file = self.entry(file, Access::Deny, false)?;
+            }
+        }
         self.append_added(&mut profile);
         for entry in profile.exec.allow.iter_mut().flatten() {
             *entry = self.program(entry);

@@ -305,11 +305,10 @@ impl Case {
         }
         let printed = trial.printed();
         let mut complaints = Vec::new();
-        for (error, errno) in probe::ERRORS {
-            if !self.errors().any(|expected| expected == error) {
-                continue;
-            }
-            let described = errno.to_string().to_lowercase();
+        for error in self.errors() {
+            let errno = probe::ERRORS.iter().find(|(name, _)| *name == error);
+            let described =
+                errno.map_or(error.into(), |(_, errno)| errno.to_string().to_lowercase());
             let message = described.split(" (").next().unwrap_or(&described);
             for line in printed.lines() {
                 let lower = line.to_lowercase();

@@ -114,7 +114,7 @@ impl World {
             .args(&argv[1..])
             .current_dir(&self.workspace)
             .env_clear()
-            .envs(&*self.caller.env)
+            .envs(self.caller.env.iter())
             .process_group(0);
         command.stdin(input).stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
         let mut child = alone(|| command.spawn())?;

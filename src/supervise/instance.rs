@@ -8,10 +8,10 @@ use crate::report::{LimitRecord, Report};
 use crate::sample::Sample;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use stockade_gateway::{Approver, Gateway};
+use stockade_gateway::Gateway;
 use stockade_policy::Policy;
 use stockade_policy::error::Result;
-use stockade_policy::journal::{self, Journal};
+use stockade_policy::journal::Journal;
 use stockade_policy::profile::{Guarantee, Limit};
 
 /// A built sandbox and what serves it. Clones are of the same sandbox.
@@ -39,11 +39,9 @@ impl Instance {
         guard: PendingGuard,
         granted_files: GrantedFiles,
         files_watched: bool,
-        listener: Option<journal::Listener>,
-        approver: Option<Approver>,
+        journal: Arc<Journal>,
+        gateway: Arc<Gateway>,
     ) -> Result<Self> {
-        let journal = Arc::new(Journal::new(listener));
-        let gateway = Gateway::new(policy.clone(), journal.clone(), approver);
         let (handle, breach) = (Arc::new(handle), Breach::default());
         let guard = guard.attach(handle.clone(), journal.clone(), breach.clone())?.into();
         Ok(Self {

@@ -93,6 +93,7 @@ impl Run {
         report.exit_code = libc::WIFEXITED(status).then(|| libc::WEXITSTATUS(status) as u8);
         report.signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status));
         let instance = &self.instance;
+        report.requests = instance.gateway.take_requests();
         report.limit = (report.limit)
             .or(instance.exceeded.get().copied())
             .or(self.transfer.exceeded())
@@ -151,9 +152,7 @@ impl Run {
         let limit = match report.signal.or(report.exit_code.map(|code| i32::from(code) - 128)) {
             Some(libc::SIGXFSZ) => Limit::FileSize,
             Some(libc::SIGXCPU) => Limit::Cpu,
-            _ if report.exit_code != Some(0) && self.instance.gateway.was_capped() => {
-                Limit::Connections
-            }
+            _ if report.exit_code != Some(0) => self.instance.gateway.cap_reached()?,
             _ => return None,
         };
         self.instance.policy.limit(limit).map(|_| limit)

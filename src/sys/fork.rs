@@ -32,3 +32,22 @@ pub unsafe fn fork(child: impl FnOnce()) -> Result<i32> {
         pid
     }
 }
+
+/// Makes every descriptor but `keep` a socket on which nothing ever comes. A library that remembers
+/// one from before the fork, as tokio does for signals, would fail if it were closed.
+///
+/// # Safety
+/// Their owners must never be dropped.
+#[cfg(target_os = "linux")]
+pub unsafe fn blank_all_but(keep: i32) -> std::io::Result<()> {
+    use std::os::fd::IntoRawFd;
+    let open = stockade_jail::procfs::numbers_in("/proc/self/fd")?;
+    let blank = std::os::unix::net::UnixDatagram::unbound()?;
+    blank.set_nonblocking(true)?;
+    let blank = blank.into_raw_fd();
+    for fd in open.into_iter().filter(|&fd| fd != keep) {
+        // SAFETY: the caller's promise.
+        check(unsafe { libc::dup2(blank, fd) })?;
+    }
+    Ok(())
+}

@@ -36,6 +36,16 @@ pub fn is_inside_stockade() -> bool {
     unsafe { libc::prctl(stockade_policy::plan::linux::IS_INSIDE, 0, 0, 0, 0) == 0 }
 }
 
+/// The value of the variable `name`, in the very memory where this process keeps it.
+#[cfg(target_os = "linux")]
+pub fn place_of_variable(name: &std::ffi::OsStr) -> Option<&'static [u8]> {
+    let name = std::ffi::CString::new(name.as_encoded_bytes()).ok()?;
+    // SAFETY: getenv gives null or a C string, and libc does not free those that it has been given.
+    unsafe {
+        libc::getenv(name.as_ptr()).as_ref().map(|it| std::ffi::CStr::from_ptr(it).to_bytes())
+    }
+}
+
 /// The usual soft limit of 1024 descriptors would hold only a few hundred connections or runs.
 pub fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -119,9 +119,13 @@ impl Lab {
             let mut server = world.bare("python3");
             server.args(["-c", include_str!("web.py")]).current_dir(directory);
             server.stdin(OwnedFd::from(self.listen(port)));
-            let server = server.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-            self.children.lock().unwrap().push(server.unwrap());
+            self.keep(server.stdout(Stdio::null()).stderr(Stdio::null()));
         }
+    }
+
+    /// Starts `server`, which ends with the lab.
+    pub fn keep(&self, server: &mut Command) {
+        self.children.lock().unwrap().push(server.spawn().unwrap());
     }
 
     /// Gives `name` these answers in turn, each a list of addresses.
@@ -164,9 +168,14 @@ fn isolated(command: &mut Command) -> &mut Command {
         mount::mount_change(c"/", Propagation::PRIVATE | Propagation::REC)?;
         let held = thread::capabilities(None)?;
         thread::set_capabilities(None, CapabilitySets { inheritable: held.permitted, ..held })?;
-        [CapabilitySet::SYS_ADMIN, CapabilitySet::NET_ADMIN, CapabilitySet::NET_BIND_SERVICE]
-            .into_iter()
-            .try_for_each(|it| Ok(thread::configure_capability_in_ambient_set(it, true)?))
+        [
+            CapabilitySet::SYS_ADMIN,
+            CapabilitySet::NET_ADMIN,
+            CapabilitySet::NET_BIND_SERVICE,
+            CapabilitySet::SYS_PTRACE,
+        ]
+        .into_iter()
+        .try_for_each(|it| Ok(thread::configure_capability_in_ambient_set(it, true)?))
     };
     // SAFETY: `isolate` only makes system calls.
     unsafe { command.pre_exec(isolate) }

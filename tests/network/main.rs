@@ -4,6 +4,9 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod lab;
+#[allow(dead_code)]
+#[path = "../serve/client.rs"]
+mod serve_client;
 
 mod abuse;
 mod clients;
@@ -11,5 +14,6 @@ mod destinations;
 mod forgery;
 mod forwarding;
 mod host;
+mod inspected;
 mod streams;
 mod upstream;

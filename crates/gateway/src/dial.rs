@@ -6,8 +6,8 @@ use super::tcp::connect;
 use super::upstream::{Scheme, Upstream};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
-use stockade_policy::Policy;
 use stockade_policy::profile::Host;
+use stockade_policy::{Policy, Verdict};
 
 /// A connection that has been made.
 pub(crate) struct Dialled {
@@ -48,7 +48,11 @@ pub(super) fn dial(
     let mut denied = None;
     if let Ok(addresses) = &mut allowed {
         addresses.retain(|address| {
-            let verdict = policy.network.judge_address(&target, address.ip(), is_own(address.ip()));
+            let (network, ip) = (&policy.network, address.ip().to_canonical());
+            let verdict = match network.denial_of(&Host::Address(ip), Some(port)) {
+                Some(rule) => Verdict::denied(target.clone(), rule, None),
+                None => network.judge_address(&target, ip, is_own(ip)),
+            };
             if verdict.allowed {
                 return true;
             }

@@ -71,8 +71,10 @@ impl Gateway {
         reply.questions.push(question.clone());
         let host =
             question.qname.to_string().parse().ok().filter(|host| matches!(host, Host::Name(_)));
+        let network = &self.policy.network;
         let is_named = |host: &Host| {
-            self.policy.network.names(host) || self.approvable().iter().any(|it| it.names(host))
+            (network.names(host) || self.approvable().iter().any(|it| it.names(host)))
+                && network.denial_of(host, None).is_none()
         };
         match (host, question.qtype) {
             (Some(host), QTYPE::TYPE(TYPE::A)) if is_named(&host) => {
@@ -94,7 +96,10 @@ impl Gateway {
                 let host = host.filter(|it| !is_this_machine(it));
                 if let (Some(host), QTYPE::TYPE(TYPE::A | TYPE::AAAA)) = (host, kind) {
                     let hint = Flag::AllowHost.with(host.to_string());
-                    self.deny(Verdict::denied(host.to_string(), "default", Some(hint)));
+                    self.deny(match network.denial_of(&host, None) {
+                        Some(rule) => Verdict::denied(host.to_string(), rule, None),
+                        None => Verdict::denied(host.to_string(), "default", Some(hint)),
+                    });
                 }
                 *reply.rcode_mut() = RCODE::NameError;
             }

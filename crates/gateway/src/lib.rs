@@ -5,6 +5,7 @@ mod broken;
 mod dial;
 mod dns;
 mod forward;
+mod inspect;
 mod links;
 mod message;
 pub mod proxy;
@@ -18,6 +19,7 @@ mod threads;
 pub mod tls;
 mod upstream;
 
+pub use inspect::{Inspect, Inspected};
 pub use links::Connection;
 
 use dial::{Dialled, Pending};
@@ -34,7 +36,7 @@ use std::time::{Duration, Instant};
 use stockade_jail::sys::lock;
 use stockade_policy::journal::Journal;
 use stockade_policy::profile::{Host, HostRule, Limit};
-use stockade_policy::{Denial, Operation, Policy, Verdict};
+use stockade_policy::{Denial, HttpRequest, Operation, Policy, Verdict};
 use threads::Threads;
 
 const MAX_LISTED: usize = 1000;
@@ -83,6 +85,7 @@ pub struct Gateway {
     policy: Arc<Policy>,
     journal: Arc<Journal>,
     approver: Option<Approver>,
+    inspector: Option<Arc<dyn Inspect>>,
     /// Held while asking, so that one question is open at a time and none is asked twice.
     answers: Mutex<HashMap<String, bool>>,
     pub names: dns::Names,
@@ -98,6 +101,7 @@ impl Gateway {
         policy: Arc<Policy>,
         journal: Arc<Journal>,
         approver: Option<Approver>,
+        inspector: Option<Arc<dyn Inspect>>,
     ) -> Arc<Self> {
         if !policy.network.allow.is_empty() || approver.is_some() {
             sys::prepare_resolver();
@@ -106,6 +110,7 @@ impl Gateway {
             policy,
             journal,
             approver,
+            inspector,
             answers: Mutex::default(),
             names: dns::Names::default(),
             links: Links::default(),
@@ -126,6 +131,7 @@ impl Gateway {
 
     fn is_approvable(&self, host: &Host, port: u16) -> bool {
         self.approvable().iter().any(|rule| rule.allows(host, port))
+            && self.policy.network.denial_of(host, Some(port)).is_none()
     }
 
     /// Whether a connection to `host` stands a chance. If not, that is noted.
@@ -148,9 +154,11 @@ impl Gateway {
         Some(Verdict::denied(target, origin, None))
     }
 
-    /// Whether `limits.connections` has refused a connection.
-    pub fn was_capped(&self) -> bool {
-        self.was_capped.load(Relaxed)
+    /// The limit that has refused a connection or a request, if one has.
+    pub fn cap_reached(&self) -> Option<Limit> {
+        let requests =
+            self.inspector.as_ref().filter(|it| it.was_capped()).map(|_| Limit::Requests);
+        self.was_capped.load(Relaxed).then_some(Limit::Connections).or(requests)
     }
 
     fn is_approved(&self, host: &Host, port: u16, target: &str) -> bool {
@@ -210,7 +218,17 @@ impl Gateway {
         route: Route,
         tell: impl FnOnce(Result<(), Errno>) + Send + 'static,
     ) {
-        let link = Arc::new(Link::new(inside));
+        self.serve_on_thread(Link::new(inside).into(), |gateway, link| {
+            gateway.serve(link, route, tell)
+        });
+    }
+
+    /// `serve` gives nothing if the connection is to be reset.
+    fn serve_on_thread(
+        self: &Arc<Self>,
+        link: Arc<Link>,
+        serve: impl FnOnce(&Arc<Self>, &Arc<Link>) -> Option<()> + Send + 'static,
+    ) {
         let Some(id) = self.links.admit(&link) else {
             self.journal.note(format!("connections past {MAX_OPEN} at once were refused"));
             return link.abort();
@@ -218,7 +236,7 @@ impl Gateway {
         let gateway = self.clone();
         let served = link.clone();
         let serve = move || {
-            if gateway.serve(&served, route, tell).is_none() {
+            if serve(&gateway, &served).is_none() {
                 served.abort();
             }
             gateway.links.retire(id);
@@ -230,7 +248,7 @@ impl Gateway {
     }
 
     fn serve(
-        &self,
+        self: &Arc<Self>,
         link: &Arc<Link>,
         route: Route,
         tell: impl FnOnce(Result<(), Errno>),
@@ -267,11 +285,25 @@ impl Gateway {
             link.stop_sending();
             return Some(());
         };
-        let mut first = request.map(|request| request.payload).unwrap_or_default();
-        let Some(Pending { proxy, no_tunnel }) = pending else {
-            return self.relay(link, &host, port, first);
-        };
+        let first = request.map(|request| request.payload).unwrap_or_default();
+        match pending {
+            _ if self.policy.inspection.covers(&host, port) => {
+                self.inspect(link, (host, port), first, outside, pending)
+            }
+            Some(pending) => self.pass_to_proxy(link, (host, port), first, outside, pending),
+            None => self.relay(link, &host, port, first),
+        }
+    }
 
+    /// Serves a connection whose `outside` leads only as far as the caller's HTTP proxy.
+    fn pass_to_proxy(
+        &self,
+        link: &Arc<Link>,
+        (host, port): (Host, u16),
+        mut first: Vec<u8>,
+        outside: Arc<TcpStream>,
+        Pending { proxy, no_tunnel }: Pending,
+    ) -> Option<()> {
         let protocol = forward::sniff(&link.inside, &mut first).ok()?;
         let mut unused = Some(outside);
         if protocol != Protocol::Http {
@@ -295,8 +327,20 @@ impl Gateway {
     /// Relays a connection that leads to `host`. `first` has already been read from the client.
     fn relay(&self, link: &Arc<Link>, host: &Host, port: u16, mut first: Vec<u8>) -> Option<()> {
         link.relay(&self.threads, || {
-            let Host::Name(name) = host else { return Some(first) };
-            match tls::check_server_name(&link.inside, &mut first, name) {
+            let Policy { network, inspection, .. } = &*self.policy;
+            let is_by_name = matches!(host, Host::Name(_));
+            if !is_by_name && network.deny.is_empty() && inspection.hosts().next().is_none() {
+                return Some(first);
+            }
+            // Its address must not be a way round the rules for a name.
+            let is_allowed = |named: &Host| match is_by_name {
+                true => named == host,
+                false => {
+                    network.denial_of(named, Some(port)).is_none()
+                        && !inspection.covers(named, port)
+                }
+            };
+            match tls::check_server_name(&link.inside, &mut first, is_allowed) {
                 Ok(()) => Some(first),
                 Err(rule) => {
                     self.deny(Verdict::denied(format!("{host}:{port}"), rule, None));
@@ -311,8 +355,16 @@ impl Gateway {
         self.links.take_totals()
     }
 
+    /// The requests to inspected hosts since this was last asked.
+    pub fn take_requests(&self) -> Vec<HttpRequest> {
+        self.inspector.as_ref().map(|it| it.take_requests()).unwrap_or_default()
+    }
+
     /// Delivers what the command sent before it ended, and closes every connection.
     pub fn close(&self) {
+        if let Some(inspector) = &self.inspector {
+            inspector.finish();
+        }
         let timeout = self.policy.timeout();
         let deadline = timeout.map(|it| (self.began + it).max(Instant::now() + LAST_WAIT));
         for target in self.links.close(deadline) {

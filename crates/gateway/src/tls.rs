@@ -19,11 +19,11 @@ pub enum Opening {
 }
 
 /// Reads from `client` into `first` until it is known whether the connection begins with a TLS
-/// hello. Fails, with the reason, if it does and the hello is not for `allowed`.
+/// hello. Fails, with the reason, if it does and the hello is for a name that is not allowed.
 pub fn check_server_name(
     client: &TcpStream,
     first: &mut Vec<u8>,
-    allowed: &str,
+    is_allowed: impl Fn(&Host) -> bool,
 ) -> Result<(), String> {
     loop {
         match classify(first) {
@@ -34,7 +34,7 @@ pub fn check_server_name(
                 return Err("the TLS hello is malformed".into());
             }
             Opening::Hello(names) => {
-                let differs = |name: &&String| name.parse() != Ok(Host::Name(allowed.into()));
+                let differs = |name: &&String| !name.parse().is_ok_and(|host| is_allowed(&host));
                 let Some(other) = names.iter().find(differs) else { return Ok(()) };
                 let shown = format!("{other:.256}");
                 return Err(format!("the TLS server name is {shown:?}"));

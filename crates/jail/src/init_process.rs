@@ -28,13 +28,16 @@ impl InitProcess {
     }
 
     #[expect(unsafe_code)]
-    pub fn fork(config: &ForkConfig) -> Result<Self, Failure> {
+    pub fn fork(config: &ForkConfig, secrets: &[&[u8]]) -> Result<Self, Failure> {
         let (control, inits_end) = socket_pair().during(Phase::Process)?;
         let supervisor = own_pidfd().during(Phase::Process)?;
         if config.has_namespaces && config.cgroup.is_none() {
             // SAFETY: init does not allocate or lock, and this is the top of a new process.
             let process = unsafe {
-                let main = || init::main(config, inits_end.as_fd(), supervisor.as_fd());
+                let main = || {
+                    clone::overwrite(secrets);
+                    init::main(config, inits_end.as_fd(), supervisor.as_fd());
+                };
                 clone::fork(CLONED_NAMESPACES, None, main)
             };
             return Ok(Self::new(process.during(Phase::Namespaces)?, control, None));
@@ -42,8 +45,10 @@ impl InitProcess {
         let (reaper, reapers_end) = socket_pair().during(Phase::Process)?;
         // SAFETY: the same holds for the reaper.
         let process = unsafe {
-            let main =
-                || reaper::main(config, inits_end.as_fd(), supervisor.as_fd(), reapers_end.as_fd());
+            let main = || {
+                clone::overwrite(secrets);
+                reaper::main(config, inits_end.as_fd(), supervisor.as_fd(), reapers_end.as_fd());
+            };
             clone::fork(0, None, main)
         };
         Ok(Self::new(process.during(Phase::Process)?, control, Some(reaper)))

@@ -85,14 +85,20 @@ pub enum ExecBy<'a> {
 
 impl Jail {
     /// Begins to build a sandbox. Landlock will let `streams` be opened again, as `/dev/stdout` is.
-    pub fn start(spec: &Spec, streams: &[BorrowedFd], prefork: &Prefork) -> Result<Self, Failure> {
+    /// Init's copy of this process's memory is overwritten at `secrets`.
+    pub fn start(
+        spec: &Spec,
+        streams: &[BorrowedFd],
+        prefork: &Prefork,
+        secrets: &[&[u8]],
+    ) -> Result<Self, Failure> {
         let ruleset = match &spec.landlock {
             Some(landlock) => Some(Ruleset::new(landlock, streams).during(Phase::Landlock)?),
             None => None,
         };
         let body = protocol::encode_config(spec, ruleset.as_ref().map(|it| it.handled));
         let config = ForkConfig::of(spec);
-        let init = prefork.init_for(&config)?;
+        let init = prefork.init_for(&config, secrets)?;
         let supervisor_stat = procfs::own_stat();
         let fds =
             [ruleset.as_ref().map(|it| it.fd.as_fd()), supervisor_stat.as_ref().map(AsFd::as_fd)];

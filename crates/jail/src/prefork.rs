@@ -25,7 +25,7 @@ impl Prefork {
     /// Forks one init now.
     pub fn one() -> Self {
         let config = ForkConfig::usual();
-        let Ok(init) = InitProcess::fork(&config) else { return Self(None) };
+        let Ok(init) = InitProcess::fork(&config, &[]) else { return Self(None) };
         let _ = move_to_another_processor(init.process.pid);
         Self(Some((config, Supply::One(Some(init).into()))))
     }
@@ -44,13 +44,18 @@ impl Prefork {
         }
     }
 
-    pub(crate) fn init_for(&self, config: &ForkConfig) -> Result<InitProcess, Failure> {
+    pub(crate) fn init_for(
+        &self,
+        config: &ForkConfig,
+        secrets: &[&[u8]],
+    ) -> Result<InitProcess, Failure> {
         let preforked = match &self.0 {
+            _ if !secrets.is_empty() => None,
             Some((own, Supply::One(init))) if own == config => lock(init).take(),
             Some((own, Supply::Many(zygote))) if own == config => zygote.fork(),
             _ => None,
         };
-        preforked.map_or_else(|| InitProcess::fork(config), Ok)
+        preforked.map_or_else(|| InitProcess::fork(config, secrets), Ok)
     }
 }
 

@@ -5,6 +5,9 @@
 
 pub mod accounts;
 #[warn(missing_docs)]
+mod http_request;
+pub mod secret_names;
+#[warn(missing_docs)]
 pub mod text;
 #[warn(missing_docs)]
 mod verdict;
@@ -23,5 +26,6 @@ pub mod plan;
 #[cfg(test)]
 mod testing;
 
+pub use http_request::HttpRequest;
 pub use policy::*;
 pub use verdict::{Denial, Flag, Operation, Suggestion, Verdict};

@@ -17,7 +17,7 @@ impl Host {
         let workspace = root.path().join("home/work");
         std::fs::create_dir_all(&workspace).unwrap();
         let env = [("GIT_CONFIG_SYSTEM".into(), "/nonexistent".into())];
-        let caller = Caller::current(Some(Arc::new(env.into()))).unwrap();
+        let caller = Caller::current(Some(Arc::new(env.into_iter().collect()))).unwrap();
         let caller = caller.moved_to(&root.path().join("home"), &workspace).into();
         let host = Self { root, caller };
         host.run(script);

@@ -21,17 +21,19 @@ pub enum Operation {
     Connect,
     /// Making a system call.
     Syscall,
+    /// Making an HTTP request to an inspected host.
+    Request,
 }
 
 impl Operation {
     /// Its name in reports.
     pub fn name(self) -> &'static str {
-        ["read", "write", "exec", "connect", "syscall"][self as usize]
+        ["read", "write", "exec", "connect", "syscall", "request"][self as usize]
     }
 }
 
 /// A flag of the command line that allows something.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[doc(hidden)]
 pub enum Flag {
     Profile,
@@ -42,6 +44,8 @@ pub enum Flag {
     SocketPath,
     AllowExec,
     AllowHost,
+    AllowHttp,
+    AllowKeys,
     AllowPrivate,
     HostPort,
     AllowSyscall,
@@ -59,6 +63,8 @@ impl Flag {
             Self::SocketPath => ("--socket-path", "filesystem.sockets"),
             Self::AllowExec => ("--allow-exec", "exec.allow"),
             Self::AllowHost => ("--allow-host", "network.allow"),
+            Self::AllowHttp => ("--allow-http", "network.http"),
+            Self::AllowKeys => ("--allow-keys", "network.allow_keys"),
             Self::AllowPrivate => ("--allow-private", "network.private"),
             Self::HostPort => ("--host-port", "network.host_ports"),
             Self::AllowSyscall => ("--allow-syscall", "syscalls.allow"),
@@ -127,7 +133,7 @@ impl Verdict {
 pub struct Denial {
     /// What the command tried to do.
     pub operation: Operation,
-    /// The real path, the host and port, or the name of the system call.
+    /// The real path, the host and port, the method and URL, or the name of the system call.
     pub target: String,
     /// The rule that refused it, or `default`.
     pub rule: String,
@@ -158,7 +164,7 @@ impl Denial {
 
     /// Whether a listener hears of it as it happens.
     pub fn is_told_at_once(&self) -> bool {
-        self.is_mask || self.is_destination()
+        self.is_mask || self.is_destination() || self.operation == Operation::Request
     }
 
     /// Whether it is about a host and port, rather than a file or a system call.

@@ -129,6 +129,15 @@ pub unsafe fn stop_sharing_descriptors() -> Result<()> {
         .map(drop)
 }
 
+/// # Safety
+/// Nothing may read `places` again.
+pub unsafe fn overwrite(places: &[&[u8]]) {
+    for place in places {
+        // SAFETY: the caller's promise. The kernel fails the call where memory is read-only.
+        unsafe { libc::syscall(libc::SYS_getrandom, place.as_ptr(), place.len(), 0) };
+    }
+}
+
 /// Closes every descriptor but `keep`.
 ///
 /// # Safety

@@ -50,7 +50,7 @@ impl Notifier {
             // A directory on PATH may be one that the run can write.
             command
                 .env_clear()
-                .envs(&*self.policy.caller.env)
+                .envs(self.policy.caller.env.iter())
                 .env("PATH", "/usr/bin:/bin:/usr/local/bin");
             command
                 .args(arguments)

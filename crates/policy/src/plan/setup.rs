@@ -34,6 +34,10 @@ pub struct Setup {
     pub guarded_streams: Vec<(u64, u64)>,
     /// The command is given a terminal.
     pub has_terminal: bool,
+    /// The name and contents of each file by which the run trusts its inspector.
+    pub trust_files: Vec<(&'static str, Vec<u8>)>,
+    /// The path of the system's certificates, and what the run then finds there.
+    pub system_bundle: Option<(PathBuf, Vec<u8>)>,
 }
 
 /// The copy-on-write layer over one writable grant.
@@ -82,7 +86,9 @@ impl Enforcer {
     #[doc(hidden)]
     pub fn portable(limit: Limit) -> Self {
         match limit {
-            Limit::Timeout | Limit::Output | Limit::Connections => Self::Supervisor,
+            Limit::Timeout | Limit::Output | Limit::Connections | Limit::Requests => {
+                Self::Supervisor
+            }
             Limit::FileSize | Limit::OpenFiles => Self::Rlimit,
             Limit::Memory | Limit::Processes | Limit::ScratchSize | Limit::Cpu => Self::Sampling,
         }

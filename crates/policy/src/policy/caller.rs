@@ -6,10 +6,49 @@ use super::paths::Resolver;
 use crate::error::{ErrorKind, Result};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use zeroize::Zeroize;
 
-pub type Variables = BTreeMap<OsString, OsString>;
+/// A caller's variables. They are wiped when dropped, so that no process that is forked later has a
+/// secret in memory that was freed.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Variables(BTreeMap<OsString, OsString>);
+
+impl Variables {
+    pub fn current() -> Self {
+        std::env::vars_os().collect()
+    }
+}
+
+impl FromIterator<(OsString, OsString)> for Variables {
+    fn from_iter<T: IntoIterator<Item = (OsString, OsString)>>(pairs: T) -> Self {
+        Self(pairs.into_iter().collect())
+    }
+}
+
+impl Deref for Variables {
+    type Target = BTreeMap<OsString, OsString>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Variables {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+impl Drop for Variables {
+    fn drop(&mut self) {
+        for value in std::mem::take(&mut self.0).into_values() {
+            value.into_encoded_bytes().zeroize();
+        }
+    }
+}
 
 #[derive(Debug, PartialEq)]
 pub struct Caller {
@@ -44,7 +83,7 @@ impl Caller {
             home_links,
             real_home: None,
             state: super::project::used_profiles::state_dir(),
-            env: env.unwrap_or_else(|| Arc::new(std::env::vars_os().collect())),
+            env: env.unwrap_or_else(|| Variables::current().into()),
             cache: Cache::default(),
         })
     }

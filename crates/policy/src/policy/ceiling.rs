@@ -13,11 +13,15 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-fn exceeds(asked: impl Display, bound: impl Display) -> Error {
+pub(super) fn exceeds(asked: impl Display, bound: impl Display) -> Error {
     ErrorKind::Ceiling.because(format!("{asked} is wider than the ceiling allows ({bound})"))
 }
 
-fn all_within<T>(asked: &[(T, Origin)], key: &str, within: impl Fn(&T) -> bool) -> Result<()> {
+pub(super) fn all_within<T>(
+    asked: &[(T, Origin)],
+    key: &str,
+    within: impl Fn(&T) -> bool,
+) -> Result<()> {
     match asked.iter().find(|(entry, _)| !within(entry)) {
         Some((_, origin)) => Err(exceeds(origin, format_args!("not in its {key}"))),
         None => Ok(()),
@@ -37,6 +41,7 @@ impl Policy {
         self.hold_git(ceiling)?;
         self.hold_programs(ceiling)?;
         self.hold_environment(ceiling)?;
+        self.hold_inspection(ceiling)?;
         self.hold_network(ceiling)?;
         self.hold_limits(ceiling)?;
         let allows =
@@ -219,6 +224,13 @@ impl Policy {
         let theirs = &ceiling.network;
         let hosts = || theirs.allow.iter().map(|(rule, _)| rule);
         all_within(&mine.allow, "network.allow", |rule| rule.is_within(hosts()))?;
+        let open =
+            || theirs.allow.iter().filter(|it| !it.1.is_under("network.http")).map(|it| &it.0);
+        let mut whole = mine.allow.iter().filter(|(_, origin)| origin.is_under("network.allow"));
+        if let Some((_, origin)) = whole.find(|(rule, _)| !rule.is_within(open())) {
+            return Err(exceeds(origin, "it allows only the requests in its network.http"));
+        }
+        mine.deny.extend(theirs.deny.iter().cloned());
         all_within(&mine.private, "network.private", |range| {
             theirs.private.iter().any(|(wider, _)| wider.0.contains(&range.0))
         })?;

@@ -1,7 +1,7 @@
 //! A policy as `check` shows it, and what is worth knowing about it.
 
 use super::{Access, Policy, digest};
-use crate::profile::{Digest, GitAccess, Guarantee, Origin};
+use crate::profile::{Digest, GitAccess, Guarantee, HostRule, Limit, Origin};
 use crate::text::quoted;
 use serde::Serialize;
 use std::path::Path;
@@ -70,6 +70,25 @@ impl Policy {
         for (rule, origin) in &self.network.allow {
             add("host", rule.to_string(), origin);
         }
+        for (rule, origin) in &self.network.deny {
+            add("deny_host", rule.to_string(), origin);
+        }
+        let inspection = &self.inspection;
+        for (rule, origin) in inspection.rules.iter().chain(&inspection.ceiling_rules) {
+            add("http", rule.to_string(), origin);
+        }
+        for secret in &inspection.secrets {
+            add("secret", secret.to_string(), &secret.origin);
+        }
+        for (rule, origin) in &inspection.allow_keys {
+            add("keys", rule.to_string(), origin);
+        }
+        if inspection.push.as_ref().is_some_and(Vec::is_empty) {
+            add("push", "nothing".into(), &Origin::implied("git.push"));
+        }
+        for (refs, origin) in inspection.push.iter().flatten() {
+            add("push", refs.to_string(), origin);
+        }
         for (range, origin) in &self.network.private {
             add("private", range.to_string(), origin);
         }
@@ -105,6 +124,7 @@ impl Policy {
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::from_iter(self.dangerous_mix());
         warnings.extend(self.shadowed.iter().cloned());
+        warnings.extend(self.ways_round_inspection());
         warnings.extend(self.interpreters().map(|path| {
             format!(
                 "{} is an interpreter: allowing it allows any code, within the other walls",
@@ -118,6 +138,32 @@ impl Policy {
             format!("{} does not exist, so {} has nothing to cover", quoted(path), rule.origin)
         }));
         warnings.extend(self.files.unmatched.iter().map(|it| format!("{it} matches nothing")));
+        warnings
+    }
+
+    fn ways_round_inspection(&self) -> Vec<String> {
+        let inspection = &self.inspection;
+        let mut warnings = Vec::new();
+        let any = self.network.allow.iter().find(|(rule, _)| rule.is_any());
+        if let Some((_, origin)) =
+            any.filter(|_| !inspection.rules.is_empty() || inspection.push.is_some())
+        {
+            warnings.push(format!(
+                "{origin} allows relays, through which a request without your secrets passes no rule"
+            ));
+        }
+        let is_ssh = |(rule, _): &&(HostRule, Origin)| rule.ports().any(|port| port == 22);
+        if let Some((_, origin)) =
+            self.network.allow.iter().find(is_ssh).filter(|_| inspection.push.is_some())
+        {
+            warnings.push(format!("{origin} allows SSH, over which git.push judges nothing"));
+        }
+        if let Some((_, origin)) =
+            self.limits.get(&Limit::Requests).filter(|_| !self.inspects(true))
+        {
+            warnings
+                .push(format!("{origin} counts nothing: no host has a secret or a request rule"));
+        }
         warnings
     }
 

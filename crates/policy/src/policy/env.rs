@@ -10,6 +10,7 @@ use std::ffi::{OsStr, OsString};
 use std::ops::Bound::{Included, Unbounded};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::Arc;
+use zeroize::Zeroize;
 
 #[derive(Debug, Clone)]
 pub struct Variable {
@@ -17,6 +18,13 @@ pub struct Variable {
     pub origin: Origin,
     /// Taken from the caller rather than set by a profile.
     pub is_passed: bool,
+}
+
+/// A secret's variable is passed before its placeholder takes its place.
+impl Drop for Variable {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.value).into_encoded_bytes().zeroize();
+    }
 }
 
 #[derive(Debug, Clone, Default)]
@@ -58,7 +66,8 @@ impl Environment {
                 .filter(|(name, _)| pattern.matches(&name.to_string_lossy()))
             {
                 // Only those that the user names are passed whole.
-                let value = match origin.is_built_in() {
+                let has_url = memchr::memmem::find(value.as_bytes(), b"://").is_some();
+                let value = match origin.is_built_in() && has_url {
                     true => OsString::from_vec(without_url_credentials(value.as_bytes())),
                     false => value.clone(),
                 };

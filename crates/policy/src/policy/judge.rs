@@ -80,7 +80,7 @@ impl Policy {
             return Verdict::allowed(format!("{host}:{port}"), "the network guarantee is waived");
         }
         let verdict = self.network.judge(host, port);
-        if verdict.allowed || host.is_loopback() {
+        if verdict.allowed || verdict.hint.is_none() || host.is_loopback() {
             return verdict;
         }
         // A tool that cannot read its settings turns to its public index, which must not be suggested.

@@ -17,6 +17,7 @@ pub mod globs;
 mod grants;
 pub mod home;
 mod homes;
+mod inspection;
 pub mod installed;
 mod judge;
 pub mod links;
@@ -28,6 +29,7 @@ pub mod patterns;
 mod program;
 pub mod project;
 mod resolve_files;
+pub mod secrets;
 mod stand_ins;
 
 pub use access::{TMP_DIRECTORIES, WriteAccess};
@@ -37,6 +39,7 @@ pub use describe::Line;
 pub use env::Environment;
 pub use files::{Access, Files, Rule};
 pub use home::Home;
+pub use inspection::{Endpoint, Inspection};
 pub(crate) use judge::GENERATED_FILES;
 #[cfg(target_os = "linux")]
 pub(crate) use judge::MACHINE_FACTS;
@@ -109,6 +112,7 @@ pub struct Policy {
     pub exec: exec::Exec,
     pub env: Environment,
     pub network: Network,
+    pub inspection: Inspection,
     pub limits: BTreeMap<Limit, (u64, Origin)>,
     pub syscalls: Syscalls,
     pub waived: BTreeMap<Guarantee, Origin>,
@@ -145,9 +149,11 @@ impl Policy {
         if !request.ceiling.is_empty() {
             // The ceiling's relative paths must not follow a working directory that is asked for.
             let fixed = Request { reserved: request.reserved.clone(), ..Request::default() };
-            let bound = Self::resolve_layers(&stack(&request.ceiling)?, &fixed, caller, recorder)?;
+            let mut bound =
+                Self::resolve_layers(&stack(&request.ceiling)?, &fixed, caller, recorder)?;
             bound.check_working_directory(&bound.files, recorder)?;
             bound.admit_named_programs(&layers, request, recorder)?;
+            bound.settle_inspection(recorder)?;
             ceiling = Some(bound);
         }
         let mut policy = Self::resolve_layers(&layers, request, caller, recorder)?;
@@ -156,6 +162,7 @@ impl Policy {
         }
         policy.check_working_directory(&policy.files, recorder)?;
         policy.check_git_config()?;
+        policy.settle_inspection(recorder)?;
         policy.shadowed = installed::search_path::shadowed(
             caller,
             &policy.files,
@@ -218,6 +225,7 @@ impl Policy {
         if !exec.named.is_empty() {
             recorder.give_up();
         }
+        let inspection = Inspection::resolve(layers, &env)?;
         let mut policy = Self {
             caller: caller.clone(),
             home: Home::resolve(layers, caller, request.root.as_ref().unwrap_or(&cwd))?,
@@ -228,7 +236,8 @@ impl Policy {
             git: git::Git::default(),
             project: Arc::default(),
             exec,
-            network: Network::resolve(layers, &env)?,
+            network: Network::resolve(layers, &env, &inspection)?,
+            inspection,
             env,
             limits: BTreeMap::new(),
             syscalls: Syscalls::default(),

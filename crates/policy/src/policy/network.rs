@@ -1,6 +1,7 @@
 //! Which destinations may be reached, and which addresses they may turn out to have.
 
 use super::env::Environment;
+use super::inspection::Inspection;
 use crate::error::{ErrorKind, Result};
 use crate::profile::{Host, HostRule, Layer, Origin, Range};
 use crate::verdict::{Flag, Suggestion, Verdict};
@@ -12,6 +13,7 @@ use std::sync::Arc;
 #[derive(Debug, Clone, Default)]
 pub struct Network {
     pub allow: Vec<(HostRule, Origin)>,
+    pub deny: Vec<(HostRule, Origin)>,
     pub private: Vec<(Range, Origin)>,
     pub host_ports: Vec<(NonZeroU16, Origin)>,
     pub publish: Vec<(NonZeroU16, Origin)>,
@@ -19,7 +21,7 @@ pub struct Network {
     pub approvable: Vec<HostRule>,
 }
 
-fn listed<'a, T: Clone + ToString>(
+pub(super) fn listed<'a, T: Clone + ToString>(
     layer: &'a Layer,
     key: &'static str,
     entries: &'a [T],
@@ -30,11 +32,16 @@ fn listed<'a, T: Clone + ToString>(
 }
 
 impl Network {
-    pub(super) fn resolve(layers: &[Arc<Layer>], env: &Environment) -> Result<Self> {
+    pub(super) fn resolve(
+        layers: &[Arc<Layer>],
+        env: &Environment,
+        inspection: &Inspection,
+    ) -> Result<Self> {
         let mut network = Self::default();
         for layer in layers {
             let table = &layer.profile.network;
             network.allow.extend(listed(layer, "network.allow", &table.allow));
+            network.deny.extend(listed(layer, "network.deny", &table.deny));
             network.private.extend(listed(layer, "network.private", &table.private));
             network.host_ports.extend(listed(layer, "network.host_ports", &table.host_ports));
             network.publish.extend(listed(layer, "network.publish", &table.publish));
@@ -44,6 +51,14 @@ impl Network {
                     ErrorKind::Policy.because(format!("{origin}: it is not an http or https URL"))
                 })?;
                 network.allow_endpoint(&host, port, &origin);
+            }
+        }
+        for (hosts, origin) in inspection.allowed_hosts() {
+            let ports = hosts.ports().filter_map(NonZeroU16::new);
+            if hosts.is_loopback() {
+                network.host_ports.extend(ports.map(|port| (port, origin.clone())));
+            } else if !origin.is_built_in() {
+                network.allow.push((hosts.clone(), origin.clone()));
             }
         }
         Ok(network)
@@ -75,6 +90,11 @@ impl Network {
         self.allow.iter().any(|(rule, _)| rule.names(host))
     }
 
+    /// The rule that refuses this port of `host`, or with no port all of them.
+    pub fn denial_of(&self, host: &Host, port: Option<u16>) -> Option<&Origin> {
+        self.deny.iter().find(|(rule, _)| rule.denies(host, port)).map(|(_, origin)| origin)
+    }
+
     pub fn is_host_port(&self, port: u16) -> bool {
         self.host_ports.iter().any(|(listed, _)| listed.get() == port)
     }
@@ -82,6 +102,9 @@ impl Network {
     /// Judges a destination as the command names it.
     pub fn judge(&self, host: &Host, port: u16) -> Verdict {
         let target = format!("{host}:{port}");
+        if let Some(origin) = self.denial_of(host, Some(port)) {
+            return Verdict::denied(target, origin, None);
+        }
         // `allow` does not apply here: the sandbox's loopback is its own, but for the host ports.
         if host.is_loopback() {
             return match self.host_ports.iter().find(|it| it.0.get() == port) {

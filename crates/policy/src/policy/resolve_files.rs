@@ -66,6 +66,17 @@ impl Policy {
             self.add_own_files(&mut grants, &profiles, request)?;
         }
 
+        self.locate_secrets(&mut grants)?;
+        if self.inspection.hosts().next().is_some() {
+            for path in settings::certificates_in(&caller.env).filter(|path| path.exists()) {
+                grants.reserve(
+                    &caller.cwd.join(path),
+                    Access::Protect,
+                    "certificates that you trust",
+                )?;
+            }
+        }
+
         let mut files = grants.settle()?;
         self.home.settle(&caller, &files)?;
         let workspace = self.git.top.as_ref().filter(|top| files.is_readable(top)).unwrap_or(&cwd);

@@ -137,10 +137,11 @@ enum Hosts {
     /// Every name below this one, which is kept with its leading dot.
     Below(String),
     Range(Range),
+    Any,
 }
 
 /// Hosts and ports that may be connected to: `example.com`, `*.example.com:443`,
-/// `10.0.0.0/8:5432`, `[2001:db8::/32]:8000-8100` or `example.com:*`.
+/// `10.0.0.0/8:5432`, `[2001:db8::/32]:8000-8100`, `example.com:*`, or `*` for any.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct HostRule {
     hosts: Hosts,
@@ -156,6 +157,7 @@ impl HostRule {
             (Hosts::Name(mine), Host::Name(name)) => mine == name,
             (Hosts::Below(suffix), Host::Name(name)) => name.ends_with(suffix),
             (Hosts::Range(range), Host::Address(address)) => range.0.contains(address),
+            (Hosts::Any, _) => true,
             _ => false,
         }
     }
@@ -178,11 +180,63 @@ impl HostRule {
                     mine.ends_with(suffix)
                 }
                 (Hosts::Range(theirs), Hosts::Range(mine)) => theirs.0.contains(&mine.0),
+                (Hosts::Any, _) => true,
                 _ => false,
             })
             .collect();
-        let mut ports = self.ports.clone().unwrap_or(80..=443).filter(|&port| self.has_port(port));
-        ports.all(|port| wider.iter().any(|other| other.has_port(port)))
+        self.ports().all(|port| wider.iter().any(|other| other.has_port(port)))
+    }
+}
+
+#[doc(hidden)]
+impl HostRule {
+    pub fn only(host: &Host, port: u16) -> Self {
+        let hosts = match host {
+            Host::Name(name) => Hosts::Name(name.clone()),
+            Host::Address(address) => Hosts::Range(Range((*address).into())),
+        };
+        Self { hosts, ports: Some(port..=port) }
+    }
+
+    /// With only `port`, unless it names its own.
+    pub(super) fn or_port(self, port: Option<u16>) -> Self {
+        Self { ports: self.ports.or(port.map(|port| port..=port)), ..self }
+    }
+
+    pub fn is_any(&self) -> bool {
+        self.hosts == Hosts::Any
+    }
+
+    /// The name that its hosts are at or below.
+    pub fn domain(&self) -> Option<&str> {
+        match &self.hosts {
+            Hosts::Name(name) | Hosts::Below(name) => Some(name.trim_start_matches('.')),
+            _ => None,
+        }
+    }
+
+    pub fn range(&self) -> Option<IpNet> {
+        if let Hosts::Range(range) = &self.hosts { Some(range.0) } else { None }
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.domain() == Some("localhost") || self.range().is_some_and(|it| it.addr().is_loopback())
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = u16> {
+        self.ports.clone().unwrap_or(80..=443).filter(|&port| self.has_port(port))
+    }
+
+    /// Like [`Self::allows`], but each name of the loopback stands for all.
+    pub fn covers(&self, host: &Host, port: u16) -> bool {
+        (self.names(host) || host.is_loopback() && self.is_loopback()) && self.has_port(port)
+    }
+
+    /// What it means in `network.deny`, where no port is every port.
+    pub fn denies(&self, host: &Host, port: Option<u16>) -> bool {
+        let has_port = |ports: &RangeInclusive<u16>| port.is_some_and(|it| ports.contains(&it));
+        (self.names(host) || host.is_loopback() && self.is_loopback())
+            && self.ports.as_ref().is_none_or(has_port)
     }
 }
 
@@ -196,6 +250,7 @@ impl FromStr for HostRule {
         }
         let (host, ports) = split_port(text);
         let hosts = match (host.parse(), host.strip_prefix("*.")) {
+            _ if host == "*" => Hosts::Any,
             (Ok(range), _) => Hosts::Range(range),
             (_, Some(parent)) => Hosts::Below(format!(".{}", name(parent)?)),
             (_, None) => Hosts::Name(name(host)?),
@@ -222,6 +277,7 @@ impl Display for HostRule {
             Hosts::Below(suffix) => write!(f, "*{suffix}"),
             Hosts::Range(range) if range.0.addr().is_ipv6() => write!(f, "[{range}]"),
             Hosts::Range(range) => range.fmt(f),
+            Hosts::Any => f.write_str("*"),
         }?;
         match &self.ports {
             None => Ok(()),
@@ -273,7 +329,7 @@ mod tests {
             assert!(text.parse::<Host>().is_err(), "{text:?}");
             assert!(text.parse::<HostRule>().is_err(), "{text:?}");
         }
-        for text in ["*", "a.*.com", "a:0", "a:9-1", "a:70000", "https://example.com/x"] {
+        for text in ["**", "a.*.com", "a:0", "a:9-1", "a:70000", "https://example.com/x"] {
             assert!(text.parse::<HostRule>().is_err(), "{text:?}");
         }
     }

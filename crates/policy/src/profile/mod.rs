@@ -6,12 +6,15 @@ mod origin;
 mod parse;
 #[doc(hidden)]
 pub mod project;
+mod requests;
 mod values;
 
 pub use hosts::{Host, HostRule, Range};
 pub use layers::{Layer, Reference, built_in_profiles, config_dir, stack, user_profiles};
 pub use origin::Origin;
 pub use parse::{parse_toml, read_text, with_fix};
+pub(crate) use requests::ambiguity_of;
+pub use requests::{RefPattern, RequestRule};
 pub use values::{Count, Digest, Guarantee, HomeName, Limit, Size, Span};
 
 use serde::{Deserialize, Serialize};
@@ -54,6 +57,8 @@ tables! {
         pub env: Env,
         /// What may be reached over TCP.
         pub network: Network,
+        /// Keys that the run can use and never holds, by the name of the variable for each.
+        pub secrets: BTreeMap<String, Secret>,
         /// Limits on the whole process tree.
         pub limits: Limits,
         /// Changes to the built-in list of system calls.
@@ -128,8 +133,14 @@ tables! {
 
     /// What may be reached over TCP.
     pub struct Network {
-        /// Names, `*.` wildcards, addresses and ranges, each with an optional `:PORT`.
+        /// Names, `*.` wildcards, addresses and ranges, each with an optional `:PORT`. `*` is any public host.
         pub allow: Vec<HostRule>,
+        /// Hosts that are refused whatever allows them, on every port unless one is given.
+        pub deny: Vec<HostRule>,
+        /// Requests such as `GET api.example.com/v1/**`. Their hosts are allowed, for these requests only.
+        pub http: Vec<RequestRule>,
+        /// Inspected hosts that may be sent what looks like a key, or is in a masked file.
+        pub allow_keys: Vec<HostRule>,
         /// Variables of the run that hold a URL. Its host and port are allowed, even if private.
         pub allow_from_env: Vec<String>,
         /// Non-public ranges that allowed destinations may be in.
@@ -138,6 +149,24 @@ tables! {
         pub host_ports: Vec<NonZeroU16>,
         /// Ports of the run to offer on the host's 127.0.0.1.
         pub publish: Vec<NonZeroU16>,
+    }
+
+    /// A key that the gateway puts into requests, in place of the placeholder that the run has.
+    pub struct Secret {
+        /// The hosts that it may be sent to, which this allows.
+        pub hosts: Vec<HostRule>,
+        /// Variables of the run that hold a URL. It may be sent there too, even if that is `http://`.
+        pub hosts_from_env: Vec<String>,
+        /// The file that holds it. With no `file` or `command`, it is the caller's variable of its name.
+        pub file: Option<PathBuf>,
+        /// A program that prints it, and its arguments. It is run on the host.
+        pub command: Option<Vec<String>>,
+        /// A query key in which it may be sent, as well as in headers.
+        pub query: Option<String>,
+        /// How old its value may be before the file is read, or the command run, again.
+        pub refresh: Option<Span>,
+        /// Run without it if its variable is not set.
+        pub optional: Option<bool>,
     }
 
     /// Limits on the whole process tree.
@@ -160,6 +189,8 @@ tables! {
         pub scratch_size: Option<Size>,
         /// Connections out of the sandbox.
         pub connections: Option<Count>,
+        /// HTTP requests to hosts that have a secret or a request rule.
+        pub requests: Option<Count>,
     }
 
     /// Changes to the built-in list of system calls.
@@ -178,6 +209,8 @@ tables! {
         pub checkout: Option<bool>,
         /// Whether a run that commits can have your SSH or GnuPG agent sign.
         pub sign: Option<bool>,
+        /// The only refs that may be pushed to over HTTPS, and only forward. Absent means no such check.
+        pub push: Option<Vec<RefPattern>>,
     }
 }
 
@@ -233,6 +266,7 @@ impl Limits {
             (Limit::Output, bytes(self.output)),
             (Limit::ScratchSize, bytes(self.scratch_size)),
             (Limit::Connections, count(self.connections)),
+            (Limit::Requests, count(self.requests)),
         ]
         .into_iter()
         .filter_map(|(limit, value)| Some((limit, value?)))

@@ -113,9 +113,9 @@ impl Origin {
         self.source.is_none() && self.key == reason
     }
 
-    /// Whether a profile lists it under `protect`.
-    pub(crate) fn is_protect(&self) -> bool {
-        self.key == "filesystem.protect"
+    /// Whether a profile lists it under the dotted `key`.
+    pub(crate) fn is_under(&self, key: &str) -> bool {
+        self.key == key
     }
 
     /// The path as the profile has it.

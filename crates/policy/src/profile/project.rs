@@ -105,8 +105,15 @@ impl Approved {
             }
             let mut profile = layer.profile.clone();
             let allowed = profile.exec.allow.iter_mut().flatten();
-            for path in profile.filesystem.lists_mut().into_iter().flatten().chain(allowed) {
+            let secrets = profile.secrets.values_mut().flat_map(|it| &mut it.file);
+            let listed = profile.filesystem.lists_mut().into_iter().flatten();
+            for path in listed.chain(allowed).chain(secrets) {
                 *path = moved(path);
+            }
+            let programs =
+                profile.secrets.values_mut().flat_map(|it| it.command.as_mut()?.first_mut());
+            for program in programs.filter(|it| it.contains('/')) {
+                *program = moved(program.as_ref()).to_string_lossy().into_owned();
             }
             profile.exec.pins =
                 profile.exec.pins.iter().map(|(path, it)| (moved(path), *it)).collect();
@@ -123,6 +130,11 @@ impl Approved {
             profile.filesystem.deny = layer.profile.filesystem.deny.clone();
             profile.filesystem.mask = layer.profile.filesystem.mask.clone();
             profile.filesystem.protect = layer.profile.filesystem.protect.clone();
+            profile
+                .filesystem
+                .deny
+                .extend(layer.profile.secrets.values().flat_map(|it| it.file.clone()));
+            profile.network.deny = layer.profile.network.deny.clone();
             layers.push(layer.restated(profile, layer.file.clone()).into());
         }
         layers

@@ -319,6 +319,8 @@ names! {
         ScratchSize = "scratch_size",
         /// Connections out of the sandbox.
         Connections = "connections",
+        /// HTTP requests to inspected hosts.
+        Requests = "requests",
     }
 }
 
@@ -335,6 +337,7 @@ impl Limit {
             "limits.output",
             "limits.scratch_size",
             "limits.connections",
+            "limits.requests",
         ][self as usize]
     }
 
@@ -342,7 +345,9 @@ impl Limit {
     pub fn spell(self, value: u64) -> String {
         match self {
             Self::Timeout | Self::Cpu => Span(Duration::from_millis(value)).to_string(),
-            Self::Processes | Self::OpenFiles | Self::Connections => value.to_string(),
+            Self::Processes | Self::OpenFiles | Self::Connections | Self::Requests => {
+                value.to_string()
+            }
             _ => Size::Bytes(value).to_string(),
         }
     }

@@ -45,6 +45,8 @@ pub struct Plan {
     pub scratch: Vec<(PathBuf, PathBuf)>,
     /// Files of the host that the supervisor shows with other contents, where there are no mounts.
     pub replaced_files: Vec<(PathBuf, Vec<u8>)>,
+    /// Where the run has its trust files, if it has an inspector.
+    pub trust_directory: Option<PathBuf>,
 }
 
 impl Plan {
@@ -59,6 +61,7 @@ impl Plan {
         support::check(policy, setup, host, intercept)?;
         let has_gateway = intercept::has_gateway(policy, setup);
         let limits = limits::plan(policy, host);
+        let is_inspected = !setup.trust_files.is_empty();
         let mut namespaces = None;
         let mut scratch_directory = None;
         let (mut etc, mut home, mut scratch) = (None, None, Vec::new());
@@ -73,13 +76,20 @@ impl Plan {
             };
             let process_ids = limits.process_ids;
             namespaces = Some(Namespaces { root, tmpfs_bytes, tmpfs_inodes, network, process_ids });
-        } else if policy.files.with(Access::Scratch).next().is_some() {
+        } else if policy.files.with(Access::Scratch).next().is_some() || is_inspected {
             home = HomePlan::of_links(policy, scratch_directory.insert(new_temporary_path()?));
         }
         let mut replaced_files = Vec::new();
         if !host.has_namespaces() {
             replaced_files =
                 policy.replaced_files(home.as_ref().map_or(&policy.caller.home, |it| &it.dir));
+        }
+        let trust_directory = match &scratch_directory {
+            Some(scratch) => scratch.join("trust"),
+            None => root::TRUST_FILES.into(),
+        };
+        if is_inspected && !host.has_namespaces() {
+            replaced_files.extend(setup.system_bundle.clone());
         }
         if intercept.contains(Intercept::IP) && intercept::has_gateway(policy, setup) {
             replaced_files.extend(resolver_settings());
@@ -104,6 +114,7 @@ impl Plan {
             home,
             scratch,
             replaced_files,
+            trust_directory: is_inspected.then_some(trust_directory),
         })
     }
 

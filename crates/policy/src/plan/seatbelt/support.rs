@@ -15,6 +15,9 @@ pub(crate) fn check(policy: &Policy, setup: &Setup) -> Result<()> {
     if policy.is_staged || policy.discards_writes || !setup.overlays.is_empty() {
         return only_on_linux("staging or discarding writes", "macOS has no overlay mounts");
     }
+    if policy.inspects(setup.can_approve) {
+        return only_on_linux("a secret or a request rule", "its process is confined by seccomp");
+    }
     let mut listed = policy.syscalls.deny.iter().chain(&policy.syscalls.allow);
     if let Some((_, origin)) = listed.next().filter(|_| !policy.waives(Guarantee::Syscalls)) {
         let cause = format!("macOS has no seccomp filter to apply {origin} to");

@@ -31,7 +31,7 @@ use super::files::Access;
 use super::grants::Grants;
 use super::paths::{Kind, Recorder, parents};
 use crate::error::{ErrorKind, Result};
-use crate::profile::{GitAccess, Origin};
+use crate::profile::{GitAccess, Host, Origin};
 use crate::text::quoted;
 use config::Config;
 use read::{entries, pointed_at, real_or_closed};
@@ -68,6 +68,23 @@ pub struct Git {
     pub homes: Vec<GitHome>,
     /// The `lfs` directories that git-lfs may write to, although the run cannot commit.
     pub lfs_caches: Vec<PathBuf>,
+}
+
+/// The host and port of each remote that is reached over HTTP, however its URL is rewritten.
+pub(super) fn remote_hosts(git: &Git, recorder: &Recorder) -> Result<Vec<(Host, u16)>> {
+    let mut hosts = Vec::new();
+    for dir in git.dirs.iter().map(|dir| &dir.path).chain(&git.common) {
+        let config = Config::read(recorder, &dir.join("config"))?;
+        let urls = config.all("remote.url").chain(config.all("remote.pushurl"));
+        let bases = config.0.iter().filter(|it| it.name.eq_ignore_ascii_case("url"));
+        let urls = urls.map(|url| url.as_os_str().as_bytes());
+        for url in urls.chain(bases.filter_map(|it| it.subsection.as_deref())) {
+            hosts.extend(
+                Host::of_url(&String::from_utf8_lossy(url)).filter(|it| !hosts.contains(it)),
+            );
+        }
+    }
+    Ok(hosts)
 }
 
 /// A path in a working tree that the run cannot change, and so must not have git change.

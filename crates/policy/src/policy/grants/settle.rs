@@ -166,7 +166,9 @@ fn restrict(files: &mut Files, wanted: Wanted) {
     let rule = wanted.rule();
     let path = wanted.at.path;
     // What is protected must not be made later by turning a link aside.
-    if rule.node.is_some() || rule.access == Access::Protect && !rule.origin.is_protect() {
+    if rule.node.is_some()
+        || rule.access == Access::Protect && !rule.origin.is_under("filesystem.protect")
+    {
         files.fixed_links.extend(wanted.at.links.into_iter().map(|(link, _)| link));
     }
     if rule.node.is_none() {
@@ -174,7 +176,7 @@ fn restrict(files: &mut Files, wanted: Wanted) {
     }
     let standing = files.rules.get(&path);
     let is_asked_for = standing.is_some_and(|it| !it.origin.is_built_in());
-    let is_only_protected = standing.is_some_and(|it| it.origin.is_protect());
+    let is_only_protected = standing.is_some_and(|it| it.origin.is_under("filesystem.protect"));
     // Restricting a path does not grant it.
     match rule.access {
         Access::Protect if !files.is_writable(&path) => {}

@@ -8,7 +8,7 @@ use crate::policy::links::Suspicion;
 use crate::policy::paths::{Kind, Resolved};
 use crate::policy::patterns::split_variable;
 use crate::policy::project::{has_private_key, redacted_for};
-use crate::policy::{Access, Caller, Environment, Files, Policy, Rule};
+use crate::policy::{Access, Caller, Environment, Files, Policy, Rule, Variables};
 use crate::profile::Origin;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -32,6 +32,17 @@ pub fn files_of(caller: &Caller) -> Vec<(&'static Path, PathBuf)> {
         Some((&**entry, on_host(caller, after_moves(entry, &moved).as_ref().unwrap_or(entry))?))
     };
     PLACES.settings.iter().filter_map(locate).collect()
+}
+
+/// The variables by which clients are told whom to trust.
+pub fn certificate_variables() -> &'static [String] {
+    &PLACES.certificates
+}
+
+/// The files and directories of certificates that the variables of `env` name.
+pub fn certificates_in(env: &Variables) -> impl Iterator<Item = PathBuf> {
+    let values = PLACES.certificates.iter().filter_map(|name| env.get(std::ffi::OsStr::new(name)));
+    values.flat_map(std::env::split_paths).filter(|path| !path.as_os_str().is_empty())
 }
 
 fn contents(grants: &Grants, at: &Resolved) -> Option<Vec<u8>> {
@@ -147,6 +158,19 @@ pub(crate) fn copies(grants: &mut Grants, files: &Files) -> Vec<(PathBuf, Vec<u8
 }
 
 impl Policy {
+    /// The files that the caller's settings name, some of which may be certificates to trust.
+    pub fn files_named_in_settings(&self) -> Vec<PathBuf> {
+        let settings = files_of(&self.caller).into_iter().map(|(_, path)| path);
+        let gits = ["/etc/gitconfig", "~/.gitconfig", "~/.config/git/config"];
+        let gits = gits.map(|path| self.caller.absolute(path.as_ref(), &self.cwd));
+        let mut named = Vec::new();
+        for path in settings.chain(gits).filter(|path| path.is_file() && !self.can_change(path)) {
+            named.extend(paths_in(&self.caller, &std::fs::read(path).unwrap_or_default()));
+        }
+        named.retain(|path| path.is_file() && !self.can_change(path));
+        named
+    }
+
     /// The files of settings that name some index and that the run does not get, with their texts.
     pub(crate) fn hidden_settings(&self) -> &[(PathBuf, String)] {
         self.hidden_settings.get_or_init(|| {

@@ -44,7 +44,8 @@ pub(super) fn hiding(
     read: &mut dyn FnMut() -> Option<Vec<u8>>,
 ) -> Option<(&'static str, Option<Vec<u8>>)> {
     let (at, rule) = files.governing(path)?;
-    let is_asked_for = at == path && !rule.origin.is_built_in() && !rule.origin.is_protect();
+    let is_asked_for =
+        at == path && !rule.origin.is_built_in() && !rule.origin.is_under("filesystem.protect");
     let in_grant = path.strip_prefix(files.grant_of(path)?).ok()?;
     if is_asked_for || is_packaged(in_grant) || NAMES.mask.is_example(name_of(path)) {
         return None;

@@ -301,7 +301,7 @@ fn hide_directory(grants: &mut Grants, files: &Files, dir: &Path) -> Result<()> 
         files.grant_of(dir).and_then(|grant| dir.strip_prefix(grant).ok()).unwrap_or(dir);
     let is_secret = NAMES.mask.directories.matches(name_of(dir))
         && !is_packaged(in_grant)
-        && files.rules.get(dir).is_none_or(|rule| rule.origin.is_protect())
+        && files.rules.get(dir).is_none_or(|rule| rule.origin.is_under("filesystem.protect"))
         && !NAMES.mask.environments.iter().any(has);
     if !is_secret {
         return Ok(());
@@ -369,7 +369,7 @@ impl Baseline {
         let vouched = Vec::from_iter(vouched.map(|(path, _)| path.clone()));
         let is_held = |rule: &Rule| {
             rule.access == Access::Protect
-                && !(rule.origin.is_built_in() && rule.origin.is_protect())
+                && !(rule.origin.is_built_in() && rule.origin.is_under("filesystem.protect"))
         };
         let absent =
             files.absent.iter().filter(|(path, rule)| is_held(rule) && files.is_writable(path));

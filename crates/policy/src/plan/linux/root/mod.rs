@@ -25,6 +25,8 @@ use stockade_jail::{GATEWAY, PINNED_DESCRIPTOR};
 
 /// Holds a link to a pinned script's descriptor, so that the script keeps its name.
 pub const PINNED_SCRIPTS: &str = "/dev/pinned";
+/// Holds the certificates by which a run trusts its inspector.
+pub(super) const TRUST_FILES: &str = "/dev/trust";
 
 /// Files of `/proc` that only root can read.
 const ROOT_ONLY: [&str; 7] = [
@@ -117,6 +119,13 @@ pub(super) fn plan(policy: &Policy, setup: &Setup, host: &Host) -> Root {
     }
     for (path, contents) in &setup.replaced_files {
         root.replace_file(path, contents.clone());
+    }
+    for (name, contents) in &setup.trust_files {
+        root.add_file(&Path::new(TRUST_FILES).join(name), contents.clone());
+    }
+    if let Some((path, contents)) = &setup.system_bundle {
+        let source = root.staging_file(contents.clone());
+        root.mount(source, path, Mode::ReadOnly, Rights::empty());
     }
     for dir in policy.home.directories.iter().filter(|dir| policy.in_own_home(dir).is_some()) {
         root.add_mount_point(dir, true);

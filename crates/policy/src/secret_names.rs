@@ -28,22 +28,26 @@ const HARMLESS_LAST_WORDS: [&str; 14] = [
     "HOST", "HOSTNAME", "USER",
 ];
 
-pub fn may_be_secret(name: &str, value: &str) -> bool {
-    let name = name.to_uppercase();
-    let words =
-        Vec::from_iter(name.split(|c: char| !c.is_ascii_alphabetic()).filter(|it| !it.is_empty()));
-    let is_secret_word = |word: &&str| {
+fn words_of(name: &str) -> Vec<String> {
+    let words = name.split(|c: char| !c.is_ascii_alphabetic()).filter(|it| !it.is_empty());
+    words.map(str::to_uppercase).collect()
+}
+
+pub fn is_secret_name(name: &str) -> bool {
+    words_of(name).iter().any(|word| {
         let singular = word.strip_suffix('S').unwrap_or(word);
-        SECRET_WORDS.contains(word) || SECRET_ENDINGS.iter().any(|it| singular.ends_with(it))
-    };
+        SECRET_WORDS.contains(&&**word) || SECRET_ENDINGS.iter().any(|it| singular.ends_with(it))
+    })
+}
+
+pub fn may_be_secret(name: &str, value: &str) -> bool {
     if is_path(value) || ["true", "false"].contains(&&*value.to_lowercase()) {
         return false;
     }
-    if words.iter().any(is_secret_word) {
-        return true;
-    }
-    let is_named = words.last().is_some_and(|last| HARMLESS_LAST_WORDS.contains(last));
-    !(is_words(value) || is_named && !words.contains(&"SESSION"))
+    let words = words_of(name);
+    let is_named = words.last().is_some_and(|last| HARMLESS_LAST_WORDS.contains(&&**last))
+        && words.iter().all(|word| word != "SESSION");
+    is_secret_name(name) || !(is_words(value) || is_named)
 }
 
 /// Base64 can begin with a slash too, but does not go on with a directory that exists.

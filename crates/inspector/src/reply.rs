@@ -1,0 +1,226 @@
+//! Passing on a server's reply, with placeholders in the place of any secrets that it quotes.
+
+use crate::body::{self, Body, Buffered, Polled, SMALL};
+use crate::redact::{Hold, Redactor};
+use crate::{Error, head};
+use bytes::{Buf, Bytes};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Frame, Incoming};
+use hyper::ext::ReasonPhrase;
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::{Response, StatusCode, Version};
+use sirocco::Format;
+use sirocco::inflate::Decoder;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Sleep;
+
+/// After this long with nothing more, the last word of a stream is passed on.
+const PAUSE: Duration = Duration::from_millis(100);
+/// DEFLATE's history takes a quarter of it.
+const INFLATED: usize = 128 << 10;
+
+pub fn accept_only_what_can_be_read(headers: &mut HeaderMap) {
+    if headers.contains_key(header::ACCEPT_ENCODING) {
+        let takes_gzip =
+            head::items(headers, header::ACCEPT_ENCODING).iter().any(|it| it.starts_with("gzip"));
+        // A part of a compressed body cannot be read by itself.
+        let coding =
+            if takes_gzip && !headers.contains_key(header::RANGE) { "gzip" } else { "identity" };
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static(coding));
+    }
+}
+
+fn redact_headers(headers: &mut HeaderMap, redactor: &Redactor) -> Result<(), Error> {
+    for (name, value) in headers.iter_mut() {
+        if redactor.whole(name.as_ref()).is_some() {
+            return Err("the name of a header in its reply has a secret in it".into());
+        }
+        if let Some(clean) = redactor.whole(value.as_bytes()) {
+            *value = HeaderValue::from_maybe_shared(clean)?;
+        }
+    }
+    Ok(())
+}
+
+pub async fn pass_on(
+    response: Response<Incoming>,
+    is_head: bool,
+    redactor: Option<Redactor>,
+    permit: OwnedSemaphorePermit,
+) -> Result<Response<Body>, Error> {
+    let (mut head, body) = response.into_parts();
+    let headers = &mut head.headers;
+    if head::has_other_coding(headers) {
+        return Err("its reply has a transfer coding other than chunked".into());
+    }
+    let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
+    let is_chunked = headers.contains_key(header::TRANSFER_ENCODING);
+    let ends_by_closing =
+        head.version != Version::HTTP_2 && !is_chunked && body.size_hint().exact().is_none();
+    let closes = head::has_item(headers, header::CONNECTION, "close")
+        || head.version == Version::HTTP_10
+            && !head::has_item(headers, header::CONNECTION, "keep-alive");
+    head::strip_hop_by_hop(headers, is_upgrade);
+    if is_chunked {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    if (closes || ends_by_closing) && !is_upgrade {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    // In chunks, a reply that may have been cut short would look whole. Only 1.0 goes without them.
+    if head.version != Version::HTTP_2 {
+        head.version = if ends_by_closing { Version::HTTP_10 } else { Version::HTTP_11 };
+    }
+    let mut is_small = false;
+    let body = match redactor {
+        Some(redactor) => {
+            redact_headers(headers, &redactor)?;
+            if head
+                .extensions
+                .get::<ReasonPhrase>()
+                .is_some_and(|it| redactor.whole(it.as_bytes()).is_some())
+            {
+                head.extensions.remove::<ReasonPhrase>();
+            }
+            if is_head || body.is_end_stream() {
+                body.map_err(Error::from).boxed_unsync()
+            } else {
+                let is_events = head::items(headers, header::CONTENT_TYPE)
+                    .iter()
+                    .any(|it| it.starts_with("text/event-stream"));
+                is_small = body::is_small(body.size_hint()) && !is_events;
+                headers.remove(header::CONTENT_LENGTH);
+                let inflater = Inflater::for_reply(headers)?;
+                Redacted { body: Some(body), inflater, redactor, pause: None, trailers: None }
+                    .boxed_unsync()
+            }
+        }
+        None => body.map_err(Error::from).boxed_unsync(),
+    };
+    let mut body = Buffered::new(body, permit);
+    // So that it can be given its length again.
+    if is_small {
+        body.read_ahead(2 * SMALL).await?;
+    }
+    Ok(Response::from_parts(head, body.boxed_unsync()))
+}
+
+struct Inflater {
+    decoder: Box<Decoder>,
+    input: Bytes,
+    output: Vec<u8>,
+    /// The output was full, so more may come of the same input.
+    is_full: bool,
+    is_in_stream: bool,
+}
+
+impl Inflater {
+    fn for_reply(headers: &mut HeaderMap) -> Result<Option<Self>, Error> {
+        let format = match &*head::items(headers, header::CONTENT_ENCODING).join(",") {
+            "" | "identity" => return Ok(None),
+            "gzip" | "x-gzip" => Format::Gzip,
+            "deflate" => Format::Zlib,
+            other => return Err(format!("its reply is in {other:.20}, which was not asked for and cannot be searched for secrets").into()),
+        };
+        headers.remove(header::CONTENT_ENCODING);
+        let decoder = Box::new(Decoder::new(format));
+        Ok(Some(Self {
+            decoder,
+            input: Bytes::new(),
+            output: vec![0; INFLATED],
+            is_full: false,
+            is_in_stream: false,
+        }))
+    }
+
+    /// Gives nothing if it needs more input.
+    fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        if self.is_full {
+            self.decoder.make_room(&mut self.output);
+        } else if self.input.is_empty() {
+            return Ok(None);
+        }
+        let progress = self.decoder.decompress(&self.input, &mut self.output, false)?;
+        (self.is_full, self.is_in_stream) = (progress.full, !progress.done);
+        self.input.advance(progress.consumed);
+        Ok(Some(Bytes::copy_from_slice(progress.output)))
+    }
+}
+
+struct Redacted {
+    /// Absent once it has ended.
+    body: Option<Incoming>,
+    inflater: Option<Inflater>,
+    redactor: Redactor,
+    pause: Option<Pin<Box<Sleep>>>,
+    trailers: Option<HeaderMap>,
+}
+
+impl Redacted {
+    /// The next piece of the plain text.
+    fn poll_piece(&mut self, cx: &mut Context) -> Poll<Result<Option<Bytes>, Error>> {
+        loop {
+            if let Some(piece) = self.inflater.as_mut().map(Inflater::next).transpose()?.flatten() {
+                return Poll::Ready(Ok(Some(piece)));
+            }
+            let Some(body) = &mut self.body else { return Poll::Ready(Ok(None)) };
+            match (
+                ready!(Pin::new(body).poll_frame(cx)).transpose()?.map(Frame::into_data),
+                &mut self.inflater,
+            ) {
+                (Some(Ok(data)), Some(inflater)) => inflater.input = data,
+                (Some(Ok(data)), None) => return Poll::Ready(Ok(Some(data))),
+                (_, Some(Inflater { is_in_stream: true, .. })) => {
+                    return Poll::Ready(Err("its compressed reply is cut short".into()));
+                }
+                (last, _) => {
+                    self.trailers = last.and_then(|it| it.err()?.into_trailers().ok());
+                    self.body = None;
+                }
+            }
+        }
+    }
+}
+
+impl hyper::body::Body for Redacted {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        loop {
+            let clean = match self.poll_piece(cx)? {
+                Poll::Ready(Some(piece)) => {
+                    self.pause = None;
+                    self.redactor.push(piece, Hold::Word)
+                }
+                Poll::Ready(None) if self.redactor.is_holding() => {
+                    self.redactor.push(Bytes::new(), Hold::Nothing)
+                }
+                Poll::Ready(None) => {
+                    let Some(mut trailers) = self.trailers.take() else { return Poll::Ready(None) };
+                    redact_headers(&mut trailers, &self.redactor)?;
+                    return Poll::Ready(Some(Ok(Frame::trailers(trailers))));
+                }
+                Poll::Pending if self.redactor.is_holding() => {
+                    ready!(
+                        self.pause
+                            .get_or_insert_with(|| Box::pin(tokio::time::sleep(PAUSE)))
+                            .as_mut()
+                            .poll(cx)
+                    );
+                    match self.redactor.push(Bytes::new(), Hold::Prefix) {
+                        clean if clean.is_empty() => return Poll::Pending,
+                        clean => clean,
+                    }
+                }
+                Poll::Pending => return Poll::Pending,
+            };
+            if !clean.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(clean))));
+            }
+        }
+    }
+}
