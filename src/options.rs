@@ -95,7 +95,9 @@ impl Options {
         if passing == Profile::default() {
             return base.map(Resolved::whole);
         }
+        // A variable can be a secret's, or name its host.
         if let Ok(base) = base
+            && (base.inspection.secrets.is_empty() || passing.env.set.is_empty())
             && let Ok(mut policy) = base.topped_with(&Layer::of(BUILDER, passing))
         {
             policy.hold_output_within(self.most_output);

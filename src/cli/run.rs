@@ -162,6 +162,7 @@ fn may_have_met_a_wall(report: &Report) -> bool {
         && matches!(report.status, Status::Exited | Status::Signaled)
         && report.exit_code != Some(0)
         && !signal.is_some_and(is_stopped)
+        && report.denials.iter().all(|denial| denial.operation != crate::Operation::Request)
 }
 
 /// Tells a person what went wrong. Of a clean run it says nothing.

@@ -29,9 +29,6 @@ use stockade_policy::{Denial, HttpRequest, Operation, Policy, Verdict};
 const CANNOT_START: &str = "cannot start the inspector";
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Bytes from the client, bytes to it, and the state of its connection.
-type Progress = (u64, u64, State);
-
 /// Dropping it ends the process.
 pub struct Inspector {
     policy: Arc<Policy>,
@@ -50,7 +47,7 @@ pub struct Inspector {
 
 #[derive(Default)]
 struct Waiting {
-    connections: HashMap<u64, Sender<Progress>>,
+    connections: HashMap<u64, Sender<Event>>,
     reports: Vec<Sender<Vec<HttpRequest>>>,
 }
 
@@ -147,11 +144,11 @@ impl Inspector {
                 journal.deny(Denial::new(Operation::Request, Verdict::denied(target, rule, hints)));
             }
             Event::Note(note) => journal.note(note),
-            Event::Progress { id, sent, received, state } => {
+            Event::Progress { id, .. } | Event::Another { id } => {
                 if let Some(tell) =
                     lock(&self.waiting).as_ref().and_then(|it| it.connections.get(&id))
                 {
-                    let _ = tell.send((sent, received, state));
+                    let _ = tell.send(event);
                 }
             }
             Event::Requests(requests) => {
@@ -217,13 +214,20 @@ impl Inspect for Inspector {
     fn carry(&self, connection: Inspected) -> Option<()> {
         // If this fails, so does the next order.
         self.prepared.call_once(|| drop(self.prepare()));
-        let Inspected { host, port, first, inside, outside, counted } = connection;
+        let Inspected { host, port, first, inside, outside, counted, connect_again } = connection;
         let (id, (tell, told)) = (self.next_id.fetch_add(1, Relaxed), mpsc::channel());
         lock(&self.waiting).as_mut()?.connections.insert(id, tell);
         let order = Order::Connection { id, host: host.to_string(), port, first };
         let mut state = State::Broken;
         if self.order(&order, &[inside.as_fd(), outside.as_fd()]).is_ok() {
-            for (sent, received, now) in told {
+            for event in told {
+                let Event::Progress { sent, received, state: now, .. } = event else {
+                    let _ = self.order(
+                        &Order::Another { id },
+                        connect_again().as_ref().map(AsFd::as_fd).as_slice(),
+                    );
+                    continue;
+                };
                 counted(sent, received);
                 state = now;
                 if state != State::Open {

@@ -80,6 +80,11 @@ fn run(policy: &Policy, argv: &[OsString]) -> io::Result<OwnedFd> {
                 io::Error::other("it is in no directory of PATH that the run cannot write"),
             )?,
         };
+    if !program.exists() {
+        return Err(io::Error::other(
+            "there is no such program; give each argument as a word of its own",
+        ));
+    }
     let named = argv[1..].iter().map(|word| policy.cwd.join(word)).filter(|it| it.is_file());
     if let Some(path) = named.chain([program.clone()]).find(|path| policy.can_change(path)) {
         let path = quoted(path);

@@ -181,7 +181,7 @@ fn key_store(certificates: &[Vec<u8>]) -> Vec<u8> {
     store
 }
 
-/// Points clients at the trust files in `dir`, and has git log in with the secret of its remote.
+/// Points clients at the trust files in `dir`, and sets up git.
 pub fn variables(env: &mut BTreeMap<OsString, OsString>, dir: &Path, inspection: &Inspection) {
     for name in certificate_variables() {
         let file = match &**name {
@@ -196,21 +196,23 @@ pub fn variables(env: &mut BTreeMap<OsString, OsString>, dir: &Path, inspection:
     let own = format!("\"-Djavax.net.ssl.trustStore={}\" ", dir.join(KEY_STORE).display());
     *options = OsString::from_iter([own.as_ref(), &**options]);
 
-    let count = env.get(OsStr::new("GIT_CONFIG_COUNT")).and_then(|it| it.to_str()?.parse().ok());
-    let mut count: usize = count.unwrap_or(0);
+    // With curl 7.88, git can hang at the end of a push if HTTP/2's window is full just then.
+    set_for_git(env, "http.version", "HTTP/1.1");
     for remote in &inspection.remotes {
-        let mut secrets = inspection.secrets.iter();
-        let Some(secret) = secrets.find(|it| remote.is_within(it.hosts.iter())) else { continue };
-        let helper = format!(
-            "!f() {{ echo username=x-access-token; echo password={}; }}; f",
-            secret.placeholder()
-        );
-        env.insert(
-            format!("GIT_CONFIG_KEY_{count}").into(),
-            format!("credential.https://{remote}.helper").into(),
-        );
-        env.insert(format!("GIT_CONFIG_VALUE_{count}").into(), helper.into());
-        count += 1;
-        env.insert("GIT_CONFIG_COUNT".into(), count.to_string().into());
+        if let Some(secret) = inspection.secrets.iter().find(|it| remote.is_within(it.hosts.iter()))
+        {
+            let login =
+                format!("echo username=x-access-token; echo password={}", secret.placeholder());
+            let key = format!("credential.https://{remote}.helper");
+            set_for_git(env, &key, &format!("!f() {{ {login}; }}; f"));
+        }
     }
+}
+
+fn set_for_git(env: &mut BTreeMap<OsString, OsString>, key: &str, value: &str) {
+    let count = env.entry("GIT_CONFIG_COUNT".into()).or_default();
+    let index: usize = count.to_string_lossy().parse().unwrap_or(0);
+    *count = index.saturating_add(1).to_string().into();
+    env.insert(format!("GIT_CONFIG_KEY_{index}").into(), key.into());
+    env.insert(format!("GIT_CONFIG_VALUE_{index}").into(), value.into());
 }

@@ -42,9 +42,12 @@ export interface Filesystem {
 
 export type GitAccess = "none" | "read" | "commit";
 
+export type RefPattern = string;
+
 export interface Git {
   access?: GitAccess | null;
   checkout?: boolean | null;
+  push?: readonly (RefPattern)[] | null;
   sign?: boolean | null;
 }
 
@@ -62,20 +65,36 @@ export interface Limits {
   open_files?: Count | null;
   output?: Size | null;
   processes?: Count | null;
+  requests?: Count | null;
   scratch_size?: Size | null;
   timeout?: Span | null;
 }
 
 export type HostRule = string;
 
+export type RequestRule = string;
+
 export type Range = string;
 
 export interface Network {
   allow?: readonly (HostRule)[];
   allow_from_env?: readonly (string)[];
+  allow_keys?: readonly (HostRule)[];
+  deny?: readonly (HostRule)[];
   host_ports?: readonly (number)[];
+  http?: readonly (RequestRule)[];
   private?: readonly (Range)[];
   publish?: readonly (number)[];
+}
+
+export interface Secret {
+  command?: readonly (string)[] | null;
+  file?: string | null;
+  hosts?: readonly (HostRule)[];
+  hosts_from_env?: readonly (string)[];
+  optional?: boolean | null;
+  query?: string | null;
+  refresh?: Span | null;
 }
 
 export interface Syscalls {
@@ -93,6 +112,7 @@ export interface Profile {
   git?: Git;
   limits?: Limits;
   network?: Network;
+  secrets?: Readonly<Record<string, Secret>>;
   syscalls?: Syscalls;
   without?: readonly (Guarantee)[];
 }
@@ -104,7 +124,7 @@ export interface Connection {
   target: string;
 }
 
-export type Operation = "read" | "write" | "exec" | "connect" | "syscall";
+export type Operation = "read" | "write" | "exec" | "connect" | "syscall" | "request";
 
 export interface Denial {
   hint: string | null;
@@ -123,7 +143,7 @@ export interface Error {
 
 export type Isolation = "namespaces" | "landlock" | "seatbelt";
 
-export type Limit = "timeout" | "cpu" | "memory" | "processes" | "file_size" | "open_files" | "output" | "scratch_size" | "connections";
+export type Limit = "timeout" | "cpu" | "memory" | "processes" | "file_size" | "open_files" | "output" | "scratch_size" | "connections" | "requests";
 
 export type Enforcer = "supervisor" | "sampling" | "cgroup" | "rlimit" | "pid_max" | "tmpfs";
 
@@ -135,6 +155,15 @@ export interface LimitRecord {
 export interface ProgramRecord {
   path: string;
   sha256: string | null;
+}
+
+export interface HttpRequest {
+  count: number;
+  method: string;
+  refused: boolean;
+  secrets: readonly (string)[];
+  status: number | null;
+  url: string;
 }
 
 export type Status = "exited" | "signaled" | "limit" | "refused";
@@ -164,6 +193,7 @@ export interface Report {
   lost_output: boolean;
   notes: readonly (string)[];
   program: ProgramRecord;
+  requests: readonly (HttpRequest)[];
   signal: number | null;
   status: Status;
   usage: Usage;

@@ -45,9 +45,12 @@ Filesystem = TypedDict("Filesystem", {
 
 GitAccess = Literal["none"] | Literal["read"] | Literal["commit"]
 
+RefPattern = str
+
 Git = TypedDict("Git", {
     "access": GitAccess | None,
     "checkout": bool | None,
+    "push": Sequence[RefPattern] | None,
     "sign": bool | None,
 }, total=False)
 
@@ -65,20 +68,36 @@ Limits = TypedDict("Limits", {
     "open_files": Count | None,
     "output": Size | None,
     "processes": Count | None,
+    "requests": Count | None,
     "scratch_size": Size | None,
     "timeout": Span | None,
 }, total=False)
 
 HostRule = str
 
+RequestRule = str
+
 Range = str
 
 Network = TypedDict("Network", {
     "allow": Sequence[HostRule],
     "allow_from_env": Sequence[str],
+    "allow_keys": Sequence[HostRule],
+    "deny": Sequence[HostRule],
     "host_ports": Sequence[int],
+    "http": Sequence[RequestRule],
     "private": Sequence[Range],
     "publish": Sequence[int],
+}, total=False)
+
+Secret = TypedDict("Secret", {
+    "command": Sequence[str] | None,
+    "file": str | None,
+    "hosts": Sequence[HostRule],
+    "hosts_from_env": Sequence[str],
+    "optional": bool | None,
+    "query": str | None,
+    "refresh": Span | None,
 }, total=False)
 
 Syscalls = TypedDict("Syscalls", {
@@ -96,6 +115,7 @@ Profile = TypedDict("Profile", {
     "git": Git,
     "limits": Limits,
     "network": Network,
+    "secrets": Mapping[str, Secret],
     "syscalls": Syscalls,
     "without": Sequence[Guarantee],
 }, total=False)
@@ -107,7 +127,7 @@ Connection = TypedDict("Connection", {
     "target": str,
 }, total=True)
 
-Operation = Literal["read"] | Literal["write"] | Literal["exec"] | Literal["connect"] | Literal["syscall"]
+Operation = Literal["read"] | Literal["write"] | Literal["exec"] | Literal["connect"] | Literal["syscall"] | Literal["request"]
 
 Denial = TypedDict("Denial", {
     "hint": str | None,
@@ -126,7 +146,7 @@ Error = TypedDict("Error", {
 
 Isolation = Literal["namespaces"] | Literal["landlock"] | Literal["seatbelt"]
 
-Limit = Literal["timeout"] | Literal["cpu"] | Literal["memory"] | Literal["processes"] | Literal["file_size"] | Literal["open_files"] | Literal["output"] | Literal["scratch_size"] | Literal["connections"]
+Limit = Literal["timeout"] | Literal["cpu"] | Literal["memory"] | Literal["processes"] | Literal["file_size"] | Literal["open_files"] | Literal["output"] | Literal["scratch_size"] | Literal["connections"] | Literal["requests"]
 
 Enforcer = Literal["supervisor"] | Literal["sampling"] | Literal["cgroup"] | Literal["rlimit"] | Literal["pid_max"] | Literal["tmpfs"]
 
@@ -138,6 +158,15 @@ LimitRecord = TypedDict("LimitRecord", {
 ProgramRecord = TypedDict("ProgramRecord", {
     "path": str,
     "sha256": str | None,
+}, total=True)
+
+HttpRequest = TypedDict("HttpRequest", {
+    "count": int,
+    "method": str,
+    "refused": bool,
+    "secrets": Sequence[str],
+    "status": int | None,
+    "url": str,
 }, total=True)
 
 Status = Literal["exited"] | Literal["signaled"] | Literal["limit"] | Literal["refused"]
@@ -167,6 +196,7 @@ Report = TypedDict("Report", {
     "lost_output": bool,
     "notes": Sequence[str],
     "program": ProgramRecord,
+    "requests": Sequence[HttpRequest],
     "signal": int | None,
     "status": Status,
     "usage": Usage,

@@ -1,7 +1,7 @@
 //! Handing a connection to the inspector, for a host that has a secret or a request rule.
 
 use super::Gateway;
-use super::dial::Pending;
+use super::dial::Dialled;
 use super::relay::Link;
 use rustix::net::sockopt;
 use std::io;
@@ -25,6 +25,8 @@ pub struct Inspected<'a> {
     pub outside: &'a TcpStream,
     /// To be told the bytes so far from the client, and to it.
     pub counted: &'a dyn Fn(u64, u64),
+    /// Makes a second connection to the server, which is judged and counted as any is.
+    pub connect_again: &'a dyn Fn() -> Option<TcpStream>,
 }
 
 pub trait Inspect: Send + Sync {
@@ -51,43 +53,46 @@ fn connected_pair() -> io::Result<(TcpStream, TcpStream)> {
 }
 
 impl Gateway {
-    pub(super) fn inspect(
+    /// A socket on which the inspector reaches `host`, by way of the caller's proxy if need be.
+    fn lead_to_server(
         self: &Arc<Self>,
-        link: &Arc<Link>,
-        (host, port): (Host, u16),
-        first: Vec<u8>,
-        mut outside: Arc<TcpStream>,
-        pending: Option<Pending>,
-    ) -> Option<()> {
-        let inspector = self.inspector.as_ref()?;
-        // The inspector's requests go on to the caller's proxy as a client's own would.
+        dialled: Dialled,
+        host: &Host,
+        port: u16,
+    ) -> Option<TcpStream> {
+        let Dialled { mut stream, pending } = dialled;
+        // Its requests then go on to the proxy as a client's own would.
         if let Some(pending) = pending {
             let (near, far) = connected_pair().ok()?;
-            let proxy = std::mem::replace(&mut outside, link.connect(near));
-            let (onward, host) = (Arc::new(Link::new(far)), host.clone());
-            let proxy = onward.connect(Arc::into_inner(proxy)?);
+            let (onward, to) = (Arc::new(Link::new(far)), (host.clone(), port));
+            let proxy = onward.connect(std::mem::replace(&mut stream, near));
             self.serve_on_thread(onward, move |gateway, onward| {
-                gateway.pass_to_proxy(onward, (host, port), Vec::new(), proxy, pending)
+                gateway.pass_to_proxy(onward, to, Vec::new(), proxy, pending)
             });
         }
-        for end in [&link.inside, &*outside] {
-            end.set_nodelay(true).and_then(|()| end.set_nonblocking(true)).ok()?;
-        }
-        sockopt::set_socket_keepalive(&link.inside, true).ok()?;
-        sockopt::set_tcp_keepidle(&link.inside, KEEP_ALIVE).ok()?;
-        let counted = |sent, received| {
+        stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true)).ok()?;
+        Some(stream)
+    }
+
+    pub(super) fn inspect(
+        self: &Arc<Self>,
+        link: &Link,
+        (host, port): (&Host, u16),
+        first: Vec<u8>,
+        dialled: Dialled,
+    ) -> Option<()> {
+        let inside = &link.inside;
+        let outside = &*link.connect(self.lead_to_server(dialled, host, port)?);
+        inside.set_nodelay(true).and_then(|()| inside.set_nonblocking(true)).ok()?;
+        sockopt::set_socket_keepalive(inside, true).ok()?;
+        sockopt::set_tcp_keepidle(inside, KEEP_ALIVE).ok()?;
+        let counted = &|sent, received| {
             link.sent.store(sent, Relaxed);
             link.received.store(received, Relaxed);
         };
-        let (inside, outside) = (&link.inside, &*outside);
-        let carried = inspector.carry(Inspected {
-            host: &host,
-            port,
-            first,
-            inside,
-            outside,
-            counted: &counted,
-        });
+        let connect_again = &|| self.lead_to_server(self.open(host, port, false).ok()?, host, port);
+        let connection = Inspected { host, port, first, inside, outside, counted, connect_again };
+        let carried = self.inspector.as_ref()?.carry(connection);
         link.stop_sending();
         carried
     }

@@ -288,7 +288,8 @@ impl Gateway {
         let first = request.map(|request| request.payload).unwrap_or_default();
         match pending {
             _ if self.policy.inspection.covers(&host, port) => {
-                self.inspect(link, (host, port), first, outside, pending)
+                let stream = outside.try_clone().ok()?;
+                self.inspect(link, (&host, port), first, Dialled { stream, pending })
             }
             Some(pending) => self.pass_to_proxy(link, (host, port), first, outside, pending),
             None => self.relay(link, &host, port, first),

@@ -23,6 +23,21 @@ pub fn is_small(hint: SizeHint) -> bool {
     hint.exact().is_some_and(|length| length <= SMALL as u64)
 }
 
+/// `body`, where it and each of its pieces hold a copy of `count` for as long as they live.
+pub fn counted(body: Body, count: Arc<()>) -> Body {
+    struct Piece {
+        data: Bytes,
+        _count: Arc<()>,
+    }
+    impl AsRef<[u8]> for Piece {
+        fn as_ref(&self) -> &[u8] {
+            &self.data
+        }
+    }
+    let own = move |data| Bytes::from_owner(Piece { data, _count: count.clone() });
+    body.map_frame(move |frame| frame.map_data(&own)).boxed_unsync()
+}
+
 /// A body whose start is in memory.
 pub struct Buffered {
     pub start: BytesMut,

@@ -2,20 +2,17 @@
 //! same protocol, and when one closes so does the other, so a client sees what it would without us.
 
 use crate::Error;
-use crate::body::Body;
 use crate::exchange;
 use crate::process::Inspector;
 use crate::protocol::{Event, State};
 use crate::socket::{Meter, Peer, Socket, Stream};
+use crate::upstream::{self, MAX_HEAD, MAX_HEADERS, Sender};
 use crate::websocket::Tunnel;
-use hyper::body::Incoming;
-use hyper::client::conn as client;
 use hyper::server::conn as server;
 use hyper::service::service_fn;
-use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::pki_types::ServerName;
 use std::os::fd::OwnedFd;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -23,18 +20,16 @@ use stockade_jail::sys::lock;
 use stockade_policy::profile::Host;
 use stockade_policy::{Endpoint, Verdict};
 use tokio::io::{AsyncBufReadExt, Interest};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
-use tokio_rustls::{LazyConfigAcceptor, TlsConnector};
+use tokio_rustls::LazyConfigAcceptor;
 
 const TLS_HANDSHAKE: u8 = 22;
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const H2: &[u8] = b"h2";
 const HTTP_1: &[u8] = b"http/1.1";
-const MAX_HEAD: usize = 128 << 10;
-const MAX_HEADERS: usize = 256;
 const MAX_STREAMS: u32 = 100;
-/// What a server may send ahead of one client's reading, and a client of one server's.
-const WINDOWS: [u32; 2] = [4 << 20, 1 << 20];
+/// What a client may send ahead of its server's reading.
+const WINDOW: u32 = 1 << 20;
 
 pub struct Handed {
     pub id: u64,
@@ -45,38 +40,24 @@ pub struct Handed {
     pub outside: OwnedFd,
 }
 
-enum Sender {
-    Http1(tokio::sync::Mutex<client::http1::SendRequest<Body>>),
-    Http2(client::http2::SendRequest<Body>),
-    /// Why there is no server to send to.
-    Failed(String),
-}
-
 /// What the requests of one connection share.
 pub struct Session {
     pub inspector: Arc<Inspector>,
     pub to: Endpoint,
-    sender: Sender,
+    pub id: u64,
+    pub sender: Sender,
     /// Each request that has not been passed on whole holds a copy.
     pub sending: Arc<()>,
+    /// In HTTP/2, so does each reply, and each piece of one that has not been written.
+    pub replying: Arc<()>,
+    /// The server takes no more requests on this connection.
+    pub is_spent: Notify,
     pub tunnel: Mutex<Option<Tunnel>>,
     /// The client has asked for a WebSocket, so the end of HTTP may not be the end.
     pub may_upgrade: AtomicBool,
 }
 
 impl Session {
-    pub async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Error> {
-        Ok(match &self.sender {
-            Sender::Http1(sender) => {
-                let mut sender = sender.lock().await;
-                sender.ready().await?;
-                sender.send_request(request).await?
-            }
-            Sender::Http2(sender) => sender.clone().send_request(request).await?,
-            Sender::Failed(cause) => return Err(cause.as_str().into()),
-        })
-    }
-
     pub fn is_http2(&self) -> bool {
         matches!(self.sender, Sender::Http2(_))
     }
@@ -142,11 +123,15 @@ pub async fn serve(inspector: Arc<Inspector>, handed: Handed) {
     };
     // Nothing reads from a client that awaits its reply, since it may have closed only its own half.
     let Ok(watched) = crate::sys::watch(&handed.inside, Interest::ERROR) else { return };
+    let has_gone = async {
+        let _ = watched.ready(Interest::ERROR).await;
+        // What it sent before it went is still to be passed on.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    };
     let is_whole = tokio::select! {
         served = converse(&progress, handed) => served.is_ok(),
         () = progress.until_delivered() => true,
-        // What it sent before it went is still to be passed on.
-        _ = async { (watched.ready(Interest::ERROR).await, tokio::time::sleep(Duration::from_secs(1)).await) } => false,
+        () = has_gone => false,
     };
     if is_whole {
         progress.state = State::Closed;
@@ -167,21 +152,24 @@ async fn converse(progress: &Progress, handed: Handed) -> Result<(), Error> {
         false => (Box::new(inside), Ok(Box::new(outside)), false),
     };
     let was_cut = Arc::<AtomicBool>::default();
-    let peer = |stream| TokioIo::new(Peer { stream, was_cut: was_cut.clone() });
+    let peer = |stream| Peer { stream, was_cut: was_cut.clone() };
     let mut upstream = JoinSet::new();
     let sender = match outside {
-        Ok(outside) => start_client(peer(outside), is_http2, &mut upstream).await?,
+        Ok(outside) => Sender::start(peer(outside), is_http2, &mut upstream).await?,
         Err(cause) => Sender::Failed(cause),
     };
     let session = Arc::new(Session {
         inspector: inspector.clone(),
         to,
+        id: progress.id,
         sender,
         sending: progress.sending.clone(),
+        replying: Arc::default(),
+        is_spent: Notify::new(),
         tunnel: Mutex::default(),
         may_upgrade: false.into(),
     });
-    serve_client(&session, peer(inside), &mut upstream).await?;
+    serve_client(&session, TokioIo::new(peer(inside)), &progress.inside, &mut upstream).await?;
     let tunnel = lock(&session.tunnel).take();
     match tunnel {
         Some(tunnel) => tunnel.relay(&session).await,
@@ -210,23 +198,13 @@ async fn shake_hands(
             }
         }
     }
-    let name = to.host.to_string().replace(['[', ']'], "");
+    let name = upstream::server_name(to);
     let offered = Vec::from_iter(hello.alpn().into_iter().flatten());
-    let mut config = inspector.tls.get().ok_or("there are no roots")?.clone();
-    config.alpn_protocols =
-        [H2, HTTP_1].into_iter().filter(|it| offered.contains(it)).map(Vec::from).collect();
-    let fallback = config.alpn_protocols.last().cloned();
-    let connecting =
-        TlsConnector::from(Arc::new(config)).connect(ServerName::try_from(name.clone())?, outside);
-    let outside = match tokio::time::timeout(HANDSHAKE_TIMEOUT, connecting).await {
-        Ok(connected) => {
-            connected.map_err(|error| format!("its TLS could not be verified: {error}"))
-        }
-        Err(_) => Err("its TLS handshake timed out".into()),
-    };
+    let protocols = [H2, HTTP_1].into_iter().filter(|it| offered.contains(it)).map(Vec::from);
+    let outside = inspector.connect_tls(to, outside, protocols.collect()).await;
     let protocol = match &outside {
         Ok(outside) => outside.get_ref().1.alpn_protocol().map(Vec::from),
-        Err(_) => fallback.filter(|it| it != H2),
+        Err(_) => offered.contains(&HTTP_1).then(|| HTTP_1.into()),
     };
     let is_http2 = protocol.as_deref() == Some(H2);
     let mut config = inspector.authority.server_config(&name)?;
@@ -239,73 +217,55 @@ async fn shake_hands(
     Ok((Box::new(inside), outside.map(|it| Box::new(it) as _), is_http2))
 }
 
-async fn start_client(
-    io: TokioIo<Peer>,
-    is_http2: bool,
-    tasks: &mut JoinSet<()>,
-) -> Result<Sender, Error> {
-    if is_http2 {
-        let (sender, connection) = client::http2::Builder::new(TokioExecutor::new())
-            .initial_connection_window_size(WINDOWS[0])
-            .initial_stream_window_size(WINDOWS[0] / 2)
-            .max_header_list_size(MAX_HEAD as u32)
-            .max_send_buf_size(64 << 10)
-            .handshake(io)
-            .await?;
-        tasks.spawn(async { drop(connection.await) });
-        return Ok(Sender::Http2(sender));
-    }
-    let (sender, connection) = client::http1::Builder::new()
-        .preserve_header_case(true)
-        .allow_obsolete_multiline_headers_in_responses(true)
-        .max_headers(MAX_HEADERS)
-        .max_buf_size(MAX_HEAD)
-        .handshake(io)
-        .await?;
-    tasks.spawn(async { drop(connection.with_upgrades().await) });
-    Ok(Sender::Http1(sender.into()))
-}
-
 /// Answers requests until the client closes, or the server has and the last reply is delivered.
 async fn serve_client(
     session: &Arc<Session>,
     io: TokioIo<Peer>,
+    meter: &Meter,
     upstream: &mut JoinSet<()>,
 ) -> Result<(), Error> {
     let service = service_fn(|request| exchange::answer(session.clone(), request));
-    let has_closed =
-        async { upstream.join_next().await.filter(|_| !session.may_upgrade.load(Relaxed)) };
-    macro_rules! drive {
-        ($connection:expr) => {{
-            let mut connection = std::pin::pin!($connection);
-            tokio::select! {
-                served = &mut connection => return Ok(served?),
-                Some(_) = has_closed => connection.as_mut().graceful_shutdown(),
-            }
-            Ok(connection.await?)
-        }};
-    }
     if session.is_http2() {
-        drive!(
+        let mut connection = pin!(
             server::http2::Builder::new(TokioExecutor::new())
-                .initial_connection_window_size(WINDOWS[1])
+                .initial_connection_window_size(WINDOW)
                 .max_concurrent_streams(MAX_STREAMS)
                 .max_header_list_size(MAX_HEAD as u32)
                 .max_send_buf_size(128 << 10)
                 .auto_date_header(false)
                 .serve_connection(io, service)
-        )
-    } else {
-        drive!(
-            server::http1::Builder::new()
-                .half_close(true)
-                .preserve_header_case(true)
-                .header_read_timeout(None)
-                .max_headers(MAX_HEADERS)
-                .max_buf_size(MAX_HEAD)
-                .auto_date_header(false)
-                .serve_connection(io, service)
-                .with_upgrades()
-        )
+        );
+        tokio::select! {
+            biased;
+            served = &mut connection => return Ok(served?),
+            () = session.is_spent.notified() => {}
+            _ = upstream.join_next() => {
+                // A graceful end has a PING after its GOAWAY, which Python's h2 takes for an error.
+                if Arc::strong_count(&session.replying) == 1 && !meter.is_blocked.load(Relaxed) {
+                    return Ok(());
+                }
+            }
+        }
+        connection.as_mut().graceful_shutdown();
+        return Ok(connection.await?);
     }
+    let mut connection = pin!(
+        server::http1::Builder::new()
+            .half_close(true)
+            .preserve_header_case(true)
+            .header_read_timeout(None)
+            .max_headers(MAX_HEADERS)
+            .max_buf_size(MAX_HEAD)
+            .auto_date_header(false)
+            .serve_connection(io, service)
+            .with_upgrades()
+    );
+    tokio::select! {
+        served = &mut connection => return Ok(served?),
+        Some(_) = upstream.join_next() => {}
+    }
+    if !session.may_upgrade.load(Relaxed) {
+        connection.as_mut().graceful_shutdown();
+    }
+    Ok(connection.await?)
 }

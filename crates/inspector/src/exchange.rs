@@ -5,7 +5,8 @@ use crate::connection::Session;
 use crate::leaks::Scanner;
 use crate::log::shortened;
 use crate::protocol::Event;
-use crate::redact::Redactor;
+use crate::range::Range;
+use crate::redact::{Redactor, reach};
 use crate::websocket::Tunnel;
 use crate::{Error, head, push, reply};
 use bytes::Bytes;
@@ -52,6 +53,7 @@ pub async fn answer(
     session: Arc<Session>,
     request: Request<Incoming>,
 ) -> Result<Response<Body>, Error> {
+    let count = session.is_http2().then(|| session.replying.clone());
     let (head, body) = request.into_parts();
     let record = HttpRequest::new(
         &shortened(head.method.as_str()),
@@ -61,7 +63,11 @@ pub async fn answer(
     let mut exchange =
         Exchange { session, target, record, is_listed: false, refusal: Arc::default() };
     let outcome = exchange.pass_on(head, body).await;
-    exchange.conclude(outcome)
+    let reply = exchange.conclude(outcome)?;
+    Ok(match count {
+        Some(count) => reply.map(|body| body::counted(body, count)),
+        None => reply,
+    })
 }
 
 fn own_reply(status: StatusCode, text: impl std::fmt::Display) -> Response<Body> {
@@ -118,7 +124,7 @@ impl Exchange {
             self.record = HttpRequest::new("*", &to.to_string());
             return Err(Stop::Refused(self.session.refuse_leak(to.to_string(), &found)));
         }
-        let is_restricted = inspection.restricts(to) || inspection.push.is_some();
+        let is_restricted = inspection.restricts(&to.host, to.port) || inspection.push.is_some();
         if let Some(cause) = head::objection(head, to, is_restricted) {
             return Err(self.refused(cause));
         }
@@ -145,8 +151,10 @@ impl Exchange {
         head::prepare(&mut head, to, upgrade.is_some())?;
         let injected = session.inject(&mut head).await.map_err(|rule| self.refused(rule))?;
         let has_secrets = policy.inspection.secrets.iter().any(|it| it.is_for(&to.host, to.port));
+        let mut range = None;
         if has_secrets {
             reply::accept_only_what_can_be_read(&mut head.headers);
+            range = Range::widen(&mut head.headers, reach(&inspector.values.replacements()) as u64);
         }
         if body::is_small(body.size_hint()) {
             body.read_ahead(SMALL).await?;
@@ -158,7 +166,7 @@ impl Exchange {
         }
         let mut pushing = None;
         if policy.inspection.push.is_some() && push::may_change_refs(&head) {
-            pushing = Some(inspector.pushing.lock().await);
+            pushing = Some(inspector.pushes.acquire().await?);
             push::judge(&session, &head, &mut body).await?.map_err(|rule| self.refused(rule))?;
         }
 
@@ -170,7 +178,8 @@ impl Exchange {
         self.is_listed = true;
         session.may_upgrade.store(upgrade.is_some(), Relaxed);
         let is_head = head.method == hyper::Method::HEAD;
-        let mut response = session.send(Request::from_parts(head, body.boxed_unsync())).await?;
+        let mut response =
+            session.sender.send(Request::from_parts(head, body.boxed_unsync())).await?;
         drop(pushing);
 
         if response.status() == StatusCode::UNAUTHORIZED {
@@ -189,7 +198,7 @@ impl Exchange {
         } else {
             session.may_upgrade.store(false, Relaxed);
         }
-        Ok(reply::pass_on(response, is_head, redactor, permit).await?)
+        Ok(reply::pass_on(response, is_head, redactor, range, permit).await?)
     }
 
     fn conclude(mut self, outcome: Result<Response<Body>, Stop>) -> Result<Response<Body>, Error> {
@@ -210,6 +219,10 @@ impl Exchange {
             }
             (Err(Stop::Busy), _) => {
                 Ok(own_reply(StatusCode::SERVICE_UNAVAILABLE, "too many requests are open at once"))
+            }
+            (Err(Stop::Failed(error)), _) if self.session.is_http2() && was_not_taken(&error) => {
+                self.session.is_spent.notify_one();
+                Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into())
             }
             (Err(Stop::Failed(error)), _) if has_closed(&error) => Err(error),
             (Err(Stop::Failed(error)), _) => {
@@ -233,4 +246,11 @@ impl Exchange {
 /// Whether the server's connection or stream ended, rather than its reply being unfit.
 fn has_closed(error: &Error) -> bool {
     error.downcast_ref::<hyper::Error>().is_some_and(|it| !it.is_parse())
+}
+
+/// Whether the server is sure not to have acted on the request, so that the client may send it again.
+fn was_not_taken(error: &Error) -> bool {
+    let cause = error.source().and_then(|it| it.downcast_ref::<h2::Error>());
+    error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_canceled)
+        || cause.is_some_and(|it| it.is_go_away() && it.is_remote())
 }

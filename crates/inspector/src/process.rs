@@ -9,18 +9,21 @@ use crate::values::Values;
 use crate::{confine, connection, masked, verifier};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustls::ClientConfig;
+use std::collections::HashMap;
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use stockade_jail::channel::Descriptors;
 use stockade_jail::sys::lock;
 use stockade_policy::{Policy, Verdict};
 use tokio::io::Interest;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 
 /// Together with the sizes of the buffers, these bound the inspector's memory.
 const MAX_CONNECTIONS: usize = 512;
 const MAX_REQUESTS: usize = 512;
+const MAX_PUSHES: usize = 8;
 
 #[expect(
     deprecated,
@@ -42,8 +45,9 @@ pub struct Inspector {
     pub log: Log,
     pub connections: Arc<Semaphore>,
     pub requests: Arc<Semaphore>,
-    /// Held while a push is in memory.
-    pub pushing: tokio::sync::Mutex<()>,
+    pub pushes: Semaphore,
+    /// Who waits for a second connection, by the id of the first.
+    pub awaited: Mutex<HashMap<u64, oneshot::Sender<Option<OwnedFd>>>>,
     pub has_finished: watch::Sender<bool>,
 }
 
@@ -72,7 +76,8 @@ pub fn main(policy: Arc<Policy>, control: UnixStream) {
         log: Log::default(),
         connections: Semaphore::new(MAX_CONNECTIONS).into(),
         requests: Semaphore::new(MAX_REQUESTS).into(),
-        pushing: tokio::sync::Mutex::default(),
+        pushes: Semaphore::new(MAX_PUSHES),
+        awaited: Mutex::default(),
         has_finished: watch::Sender::new(false),
     });
     inspector.tell(Event::Started(Ok(inspector.authority.certificate.clone())));
@@ -116,6 +121,9 @@ impl Inspector {
                 let handed =
                     connection::Handed { id, host: host.parse()?, port, first, inside, outside };
                 tokio::spawn(connection::serve(self.clone(), handed));
+            }
+            Order::Another { id } => {
+                drop(lock(&self.awaited).remove(&id).map(|it| it.send(first_fd)))
             }
             Order::Report => self.tell(Event::Requests(self.log.take())),
             Order::Finish => drop(self.has_finished.send_replace(true)),

@@ -19,6 +19,8 @@ pub enum Order {
     Masked { name: String, shown: Vec<u8> },
     /// Comes with the client's socket and the server's. `first` has been read from the client.
     Connection { id: u64, host: String, port: u16, first: Vec<u8> },
+    /// Comes with a second socket to the server of this connection, if one could be made.
+    Another { id: u64 },
     /// Asks for [`Event::Requests`].
     Report,
     /// The run has ended. Each connection is to close once what the run sent has been passed on.
@@ -44,6 +46,10 @@ pub enum Event {
         rule: String,
         hints: Vec<(Flag, String)>,
         is_over_limit: bool,
+    },
+    /// Asks for [`Order::Another`].
+    Another {
+        id: u64,
     },
     /// A likely reason for the command to fail.
     Note(String),

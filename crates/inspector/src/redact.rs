@@ -61,6 +61,11 @@ impl Replacement {
     }
 }
 
+/// No text that `replacements` find is longer. It is rounded, so as not to give away a secret's length.
+pub fn reach(replacements: &[Replacement]) -> usize {
+    replacements.iter().map(|it| it.from.needle().len()).max().unwrap_or(0).next_multiple_of(256)
+}
+
 /// How much of the end of a text to keep until more has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Hold {
@@ -92,14 +97,28 @@ impl Redactor {
         self.replacements().map(|it| it.from.needle())
     }
 
+    /// For a text whose length must not change. Each placeholder is cut or padded to fit.
+    pub fn keeping_lengths(&self) -> Self {
+        let mut own = Vec::from_iter(self.replacements().cloned());
+        for Replacement { from, to } in &mut own {
+            to.resize(from.needle().len(), b'_');
+        }
+        Self::new(Arc::default(), own)
+    }
+
+    /// Whether a header's name, which has been put in lower case, has a secret in it.
+    pub fn is_in_name(&self, name: &[u8]) -> bool {
+        self.needles()
+            .any(|needle| name.windows(needle.len()).any(|it| it.eq_ignore_ascii_case(needle)))
+    }
+
     pub fn is_holding(&self) -> bool {
         !self.held.is_empty()
     }
 
     /// Where in `text` the part that is to be held starts.
     fn start_of_held(&self, text: &[u8], hold: Hold) -> usize {
-        // Rounded, so that it does not give away a secret's length.
-        let longest = self.needles().map(<[u8]>::len).max().unwrap_or(0).next_multiple_of(256);
+        let longest = reach(&self.shared).max(reach(&self.own));
         let mut starts = text.len().saturating_sub(longest)..text.len();
         let is_in_word = |byte: &u8| {
             byte.is_ascii_alphanumeric()

@@ -1,6 +1,8 @@
 //! Passing on a server's reply, with placeholders in the place of any secrets that it quotes.
 
 use crate::body::{self, Body, Buffered, Polled, SMALL};
+use crate::grpc::Messages;
+use crate::range::Range;
 use crate::redact::{Hold, Redactor};
 use crate::{Error, head};
 use bytes::{Buf, Bytes};
@@ -8,6 +10,7 @@ use http_body_util::BodyExt;
 use hyper::body::{Body as _, Frame, Incoming};
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::http::response::Parts;
 use hyper::{Response, StatusCode, Version};
 use sirocco::Format;
 use sirocco::inflate::Decoder;
@@ -15,7 +18,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::Sleep;
+use tokio::time::{Sleep, sleep};
 
 /// After this long with nothing more, the last word of a stream is passed on.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -23,6 +26,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 const INFLATED: usize = 128 << 10;
 
 pub fn accept_only_what_can_be_read(headers: &mut HeaderMap) {
+    headers.remove("grpc-accept-encoding");
     if headers.contains_key(header::ACCEPT_ENCODING) {
         let takes_gzip =
             head::items(headers, header::ACCEPT_ENCODING).iter().any(|it| it.starts_with("gzip"));
@@ -35,7 +39,7 @@ pub fn accept_only_what_can_be_read(headers: &mut HeaderMap) {
 
 fn redact_headers(headers: &mut HeaderMap, redactor: &Redactor) -> Result<(), Error> {
     for (name, value) in headers.iter_mut() {
-        if redactor.whole(name.as_ref()).is_some() {
+        if redactor.is_in_name(name.as_ref()) {
             return Err("the name of a header in its reply has a secret in it".into());
         }
         if let Some(clean) = redactor.whole(value.as_bytes()) {
@@ -45,21 +49,15 @@ fn redact_headers(headers: &mut HeaderMap, redactor: &Redactor) -> Result<(), Er
     Ok(())
 }
 
-pub async fn pass_on(
-    response: Response<Incoming>,
-    is_head: bool,
-    redactor: Option<Redactor>,
-    permit: OwnedSemaphorePermit,
-) -> Result<Response<Body>, Error> {
-    let (mut head, body) = response.into_parts();
+/// Makes the head fit to send on the client's connection. `has_length` is about its body.
+fn reframe(head: &mut Parts, has_length: bool) -> Result<(), Error> {
     let headers = &mut head.headers;
     if head::has_other_coding(headers) {
         return Err("its reply has a transfer coding other than chunked".into());
     }
     let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
     let is_chunked = headers.contains_key(header::TRANSFER_ENCODING);
-    let ends_by_closing =
-        head.version != Version::HTTP_2 && !is_chunked && body.size_hint().exact().is_none();
+    let ends_by_closing = head.version != Version::HTTP_2 && !is_chunked && !has_length;
     let closes = head::has_item(headers, header::CONNECTION, "close")
         || head.version == Version::HTTP_10
             && !head::has_item(headers, header::CONNECTION, "keep-alive");
@@ -74,35 +72,68 @@ pub async fn pass_on(
     if head.version != Version::HTTP_2 {
         head.version = if ends_by_closing { Version::HTTP_10 } else { Version::HTTP_11 };
     }
-    let mut is_small = false;
-    let body = match redactor {
-        Some(redactor) => {
-            redact_headers(headers, &redactor)?;
-            if head
-                .extensions
-                .get::<ReasonPhrase>()
-                .is_some_and(|it| redactor.whole(it.as_bytes()).is_some())
-            {
-                head.extensions.remove::<ReasonPhrase>();
-            }
-            if is_head || body.is_end_stream() {
-                body.map_err(Error::from).boxed_unsync()
-            } else {
-                let is_events = head::items(headers, header::CONTENT_TYPE)
-                    .iter()
-                    .any(|it| it.starts_with("text/event-stream"));
-                is_small = body::is_small(body.size_hint()) && !is_events;
-                headers.remove(header::CONTENT_LENGTH);
-                let inflater = Inflater::for_reply(headers)?;
-                Redacted { body: Some(body), inflater, redactor, pause: None, trailers: None }
-                    .boxed_unsync()
-            }
+    Ok(())
+}
+
+fn has_type(head: &Parts, kind: &str) -> bool {
+    head::items(&head.headers, header::CONTENT_TYPE).iter().any(|it| it.starts_with(kind))
+}
+
+fn redact_body(
+    head: &mut Parts,
+    body: Body,
+    redactor: Redactor,
+    range: Option<Range>,
+) -> Result<Body, Error> {
+    head.headers.remove(header::CONTENT_LENGTH);
+    let inflater = Inflater::for_reply(&mut head.headers)?;
+    let range = range.filter(|_| head.status == StatusCode::PARTIAL_CONTENT);
+    if range.is_some() && inflater.is_some() {
+        return Err("a part of a compressed reply cannot be searched for secrets".into());
+    }
+    let messages = has_type(head, "application/grpc").then(Messages::default);
+    let redactor =
+        if range.is_some() || messages.is_some() { redactor.keeping_lengths() } else { redactor };
+    let body =
+        Redacted { body: Some(body), inflater, messages, redactor, pause: None, trailers: None };
+    match range {
+        Some(range) => range.narrow(head, body.boxed_unsync()),
+        None => Ok(body.boxed_unsync()),
+    }
+}
+
+/// There is a `redactor` if the host has a secret, and then a `range` if the client asked for one.
+pub async fn pass_on(
+    response: Response<Incoming>,
+    is_head: bool,
+    redactor: Option<Redactor>,
+    range: Option<Range>,
+    permit: OwnedSemaphorePermit,
+) -> Result<Response<Body>, Error> {
+    let (mut head, body) = response.into_parts();
+    // hyper would reset the client's stream with the server's own code, which can be NO_ERROR.
+    let body = body
+        .map_err(|error| Error::from(format!("its reply is cut short: {error}")))
+        .boxed_unsync();
+    reframe(&mut head, body.size_hint().exact().is_some())?;
+    if let Some(redactor) = &redactor {
+        redact_headers(&mut head.headers, redactor)?;
+        let reason = head.extensions.get::<ReasonPhrase>();
+        if reason.is_some_and(|it| redactor.whole(it.as_bytes()).is_some()) {
+            head.extensions.remove::<ReasonPhrase>();
         }
-        None => body.map_err(Error::from).boxed_unsync(),
+    }
+    let redactor = redactor.filter(|_| !is_head && !body.is_end_stream());
+    // So that it can be given its length again.
+    let is_read_ahead = redactor.is_some()
+        && body::is_small(body.size_hint())
+        && !has_type(&head, "text/event-stream");
+    let body = match redactor {
+        Some(redactor) => redact_body(&mut head, body, redactor, range)?,
+        None => body,
     };
     let mut body = Buffered::new(body, permit);
-    // So that it can be given its length again.
-    if is_small {
+    if is_read_ahead {
         body.read_ahead(2 * SMALL).await?;
     }
     Ok(Response::from_parts(head, body.boxed_unsync()))
@@ -152,8 +183,9 @@ impl Inflater {
 
 struct Redacted {
     /// Absent once it has ended.
-    body: Option<Incoming>,
+    body: Option<Body>,
     inflater: Option<Inflater>,
+    messages: Option<Messages>,
     redactor: Redactor,
     pause: Option<Pin<Box<Sleep>>>,
     trailers: Option<HeaderMap>,
@@ -194,7 +226,8 @@ impl hyper::body::Body for Redacted {
             let clean = match self.poll_piece(cx)? {
                 Poll::Ready(Some(piece)) => {
                     self.pause = None;
-                    self.redactor.push(piece, Hold::Word)
+                    let is_whole = self.messages.as_mut().is_some_and(|it| it.push(&piece));
+                    self.redactor.push(piece, if is_whole { Hold::Nothing } else { Hold::Word })
                 }
                 Poll::Ready(None) if self.redactor.is_holding() => {
                     self.redactor.push(Bytes::new(), Hold::Nothing)
@@ -205,12 +238,8 @@ impl hyper::body::Body for Redacted {
                     return Poll::Ready(Some(Ok(Frame::trailers(trailers))));
                 }
                 Poll::Pending if self.redactor.is_holding() => {
-                    ready!(
-                        self.pause
-                            .get_or_insert_with(|| Box::pin(tokio::time::sleep(PAUSE)))
-                            .as_mut()
-                            .poll(cx)
-                    );
+                    let pause = self.pause.get_or_insert_with(|| Box::pin(sleep(PAUSE)));
+                    ready!(pause.as_mut().poll(cx));
                     match self.redactor.push(Bytes::new(), Hold::Prefix) {
                         clean if clean.is_empty() => return Poll::Pending,
                         clean => clean,

@@ -31,27 +31,23 @@ impl InitProcess {
     pub fn fork(config: &ForkConfig, secrets: &[&[u8]]) -> Result<Self, Failure> {
         let (control, inits_end) = socket_pair().during(Phase::Process)?;
         let supervisor = own_pidfd().during(Phase::Process)?;
-        if config.has_namespaces && config.cgroup.is_none() {
-            // SAFETY: init does not allocate or lock, and this is the top of a new process.
-            let process = unsafe {
-                let main = || {
-                    clone::overwrite(secrets);
-                    init::main(config, inits_end.as_fd(), supervisor.as_fd());
-                };
-                clone::fork(CLONED_NAMESPACES, None, main)
-            };
-            return Ok(Self::new(process.during(Phase::Namespaces)?, control, None));
-        }
-        let (reaper, reapers_end) = socket_pair().during(Phase::Process)?;
-        // SAFETY: the same holds for the reaper.
+        let needs_reaper = !config.has_namespaces || config.cgroup.is_some();
+        let pair = needs_reaper.then(socket_pair).transpose().during(Phase::Process)?;
+        let (reaper, reapers_end) = pair.unzip();
+        let (namespaces, phase) =
+            if needs_reaper { (0, Phase::Process) } else { (CLONED_NAMESPACES, Phase::Namespaces) };
+        let (inits_end, supervisor) = (inits_end.as_fd(), supervisor.as_fd());
+        // SAFETY: neither allocates, locks or reads a secret, and this is the top of a new process.
         let process = unsafe {
-            let main = || {
+            clone::fork(namespaces, None, || {
                 clone::overwrite(secrets);
-                reaper::main(config, inits_end.as_fd(), supervisor.as_fd(), reapers_end.as_fd());
-            };
-            clone::fork(0, None, main)
+                match &reapers_end {
+                    Some(end) => reaper::main(config, inits_end, supervisor, end.as_fd()),
+                    None => init::main(config, inits_end, supervisor),
+                }
+            })
         };
-        Ok(Self::new(process.during(Phase::Process)?, control, Some(reaper)))
+        Ok(Self::new(process.during(phase)?, control, reaper))
     }
 
     pub fn kill(&self) {

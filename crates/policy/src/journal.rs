@@ -73,7 +73,11 @@ impl Journal {
         let mut entries = lock(&self.entries);
         entries.occurrences += 1;
         let occurrence = entries.occurrences;
-        let key = (denial.operation, denial.target.clone());
+        let mut key = (denial.operation, denial.target.clone());
+        // Every push to a repository has the same URL.
+        if denial.operation == Operation::Request {
+            key.1 += &denial.rule;
+        }
         if let Some((latest, known)) = entries.denials.get_mut(&key) {
             *latest = occurrence;
             known.probe &= denial.probe;

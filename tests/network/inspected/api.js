@@ -52,6 +52,10 @@ async function answer(request, response) {
     response.end();
   } else if (name === "large") {
     response.end(`${key}\n`.repeat(100000));
+  } else if (name === "part") {
+    const text = `<${key}>`;
+    const [first, last = text.length - 1] = headers.range.match(/\d+/g).map((it) => Math.min(it, text.length - 1));
+    response.writeHead(206, { "content-range": `bytes ${first}-${last}/${text.length}` }).end(text.slice(first, last + 1));
   } else if (name === "bomb") {
     const member = zlib.gzipSync(Buffer.alloc(16 << 20, "\n"));
     response.setHeader("content-encoding", "gzip");
@@ -71,6 +75,9 @@ async function answer(request, response) {
     if (path.endsWith(".html")) response.setHeader("content-type", "text/html");
     fs.readFile(path, (error, data) => response.writeHead(error ? 404 : 200).end(data));
   } else {
+    const { stream, socket } = request;
+    const session = stream?.session;
+    if (name === "last") setTimeout(() => (session ? session.close() : socket.end()), 20);
     response.writeHead(name === "expired" ? 401 : 200).end("hello\n");
   }
 }

@@ -57,9 +57,8 @@ impl Site {
 
     fn command(&self, policy: &[&str], script: &str) -> (Command, PathBuf) {
         let script = format!("{GET}\n{script}");
-        let (mut command, report) = self
-            .world
-            .command(&[&flags("--timeout 100s"), policy].concat(), &["sh", "-c", &script]);
+        let (mut command, report) =
+            self.world.command(&[&flags("--timeout 90s"), policy].concat(), &["sh", "-c", &script]);
         self.as_caller(&mut command);
         (command, report)
     }

@@ -115,3 +115,24 @@ fn check_why_learn_and_suites() {
     stockade(&["test", "../suite.toml"]).ok();
     assert_eq!(site.keys(), ["stockade-decoy-secret"]);
 }
+
+#[test]
+fn a_ceilings_secret_cannot_be_had_by_another_name_nor_its_command_be_planted() {
+    let (_lab, site) = site!();
+    site.world.script("fetch", "#!/bin/sh\ntouch ~/ran; echo decoy");
+    site.world.file(
+        "../ceiling.toml",
+        "env.pass = ['ALIAS']\nnetwork.allow = ['b.example.com']\nsecrets.TOKEN.hosts = ['api.example.com']
+         secrets.KEY = { hosts = ['api.example.com'], command = ['./fetch'] }",
+    );
+    let run = |flags: &[&str]| {
+        let (mut command, _) = site
+            .world
+            .command(&[&["--ceiling", "../ceiling.toml"], flags].concat(), &["printenv", "ALIAS"]);
+        Ran::of(site.as_caller(&mut command).env("ALIAS", SECRET))
+    };
+    assert!(run(&["--env", "ALIAS"]).ok().starts_with(PLACEHOLDER));
+    run(&["--secret", "ALIAS@b.example.com"]).refused(125, "not in its secrets");
+    run(&["-p", "strict", "--secret", "KEY@api.example.com"]).refused(125, "the run could change");
+    assert!(!site.world.home.join("ran").exists());
+}

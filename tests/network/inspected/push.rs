@@ -79,6 +79,9 @@ fn commits_that_the_server_has_already_are_judged_by_asking_it() {
     assert!(site.heard_at("/url").contains(&"/repo.git/git-upload-pack".into()));
     site.refuses_push("git push origin +HEAD:refs/tags/v1", "this push is forced");
 
+    let ran = site.sh(POLICY, "git push origin :agent/a; git push origin HEAD:main");
+    assert!(ran.stderr.contains("be deleted") && ran.stderr.contains("does not list"), "{ran:#?}");
+
     // The remote's host is inspected even with no secret.
     let push = "git push https://me:decoy@api.example.com/repo.git HEAD:main";
     site.sh(&[&POLICY[..4], &["--allow-host", "api.example.com"]].concat(), push)

@@ -118,6 +118,10 @@ fn a_reply_that_quotes_it_has_the_placeholder() {
         );
         assert_eq!(site.keys(), [SECRET; 6]);
     }
+    let ran =
+        site.sh(WITH_SECRET, "get /part -r 0-8; get /part -r 9-; get /part -r 99- -w %{http_code}");
+    assert_eq!(ran.ok(), format!("<{}>416", &PLACEHOLDER[..SECRET.len()]));
+    site.heard();
     assert!(site.sh(WITH_SECRET, "get /echo/br --compressed").ok().contains("its reply is in br"));
     assert_eq!(site.heard_at("/headers/accept-encoding"), ["gzip"]);
 }
@@ -145,7 +149,9 @@ fn a_file_is_hidden_and_is_read_again() {
         ran.failed_with("token: Permission denied");
         assert_eq!(site.keys(), [SECRET, "second-decoy"]);
     });
-    site.world.set_up("rm token; ln -s ../.ssh/id_rsa token");
+    site.world.set_up("rm token");
+    site.sh(&["-p", "../p.toml"], "get /").refused(125, "No such file");
+    site.world.set_up("ln -s ../.ssh/id_rsa token");
     site.sh(&["-p", "../p.toml"], "get /").refused(125, "a link that a run could have made");
 }
 

@@ -23,7 +23,7 @@ fn a_reply_that_is_cut_short_does_not_look_whole() {
     let (lab, site) = site!();
     for arguments in ["100 --http1.1", "9000000 --http1.1", "9000000 --http2", "9000000 --http1.0"]
     {
-        site.sh(WITH_SECRET, &format!("get /cut/{arguments}")).failed_with("curl: (");
+        site.sh(WITH_SECRET, &format!("get /cut/{arguments} -f")).failed_with("curl: (");
     }
     // One that ends by closing is passed on in that way, for the client to judge.
     serve(lab.listen(8080), |mut stream| {
@@ -78,4 +78,13 @@ c.request(\"POST\", \"/events/never\", b\"x\" * 500000); os._exit(0)'";
     crate::common::eventually("the request", || {
         site.world.read("../../outside/heard").contains(":500000")
     });
+}
+
+#[test]
+fn a_client_connects_again_when_its_server_has_closed() {
+    let (_lab, site) = site!();
+    for version in ["--http1.1", "--http2"] {
+        let script = format!("get '/last/[1-3]' {version} -f --rate 5/s -w '%{{num_connects}}'");
+        assert_eq!(site.sh(WITH_SECRET, &script).ok(), ["hello\n1"; 3].concat());
+    }
 }

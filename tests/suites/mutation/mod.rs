@@ -1,5 +1,6 @@
 //! Every weakening of a policy must fail the suite that guards it, and `verify` where that claims
-//! to check the wall. STOCKADE_SEED chooses other spellings.
+//! to check the wall. STOCKADE_SEED chooses other spellings. The suite is put to a third of
+//! those about files, and with STOCKADE_STRESS set to all.
 
 mod mutants;
 mod subject;
@@ -147,7 +148,11 @@ fn every_weakening_fails_the_suite(host: Host) {
     machine.write_profiles(&[]);
     let before = listing(&machine.world.home);
     machine.stockade(&["test", &machine.path("suite.toml")]).ok();
-    let on_files = machine.file_mutants();
+    let mut on_files = machine.file_mutants();
+    if std::env::var_os("STOCKADE_STRESS").is_none() {
+        machine.random.shuffle(&mut on_files);
+        on_files.truncate(on_files.len() / 3);
+    }
     for mutant in on_files.iter().chain(&machine.other_mutants()) {
         machine.require_failure(mutant);
     }

@@ -18,6 +18,8 @@ use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
 
 const SERVICE: &str = "git-receive-pack";
+/// Where in a repository forges take large files.
+const LFS: [&str; 2] = ["info/lfs/", "gitlab-lfs/"];
 /// git puts the commits first, and this holds some twenty thousand.
 const MAX_READ: usize = 8 << 20;
 const MAX_ASKED: usize = 256;
@@ -28,11 +30,16 @@ type Judgement = Result<(), String>;
 pub fn may_change_refs(head: &Parts) -> bool {
     let path = percent_decode_str(head.uri.path()).decode_utf8_lossy().to_lowercase();
     let types = crate::head::items(&head.headers, header::CONTENT_TYPE);
+    let in_repository = path.split_once(".git/").map(|(_, rest)| rest);
     match head.method.as_str() {
         "GET" | "HEAD" => false,
         // git's older protocol writes refs by WebDAV, and cannot do without a lock.
         "LOCK" | "MOVE" | "COPY" => true,
-        "PUT" | "DELETE" if path.contains(".git/") => true,
+        "PUT" | "DELETE"
+            if in_repository.is_some_and(|it| !LFS.iter().any(|lfs| it.starts_with(lfs))) =>
+        {
+            true
+        }
         _ => path.contains(SERVICE) || types.iter().any(|it| it.contains(SERVICE)),
     }
 }
@@ -112,7 +119,13 @@ async fn is_ancestor(
     }
     let kind = HeaderValue::from_static("application/x-git-upload-pack-request");
     request.headers_mut().insert(header::CONTENT_TYPE, kind);
-    let response = session.send(request).await?;
+    // In HTTP/1 the server may close after its answer, and the push is still to be sent.
+    let mut tasks = tokio::task::JoinSet::new();
+    let sender = match session.is_http2() {
+        true => &session.sender,
+        false => &session.inspector.connect_again(session.id, &session.to, &mut tasks).await?,
+    };
+    let response = sender.send(request).await?;
     if response.status() != StatusCode::OK {
         return Err(format!(
             "asked whether a push goes forward, the server answered {}",

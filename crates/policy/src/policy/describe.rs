@@ -1,5 +1,6 @@
 //! A policy as `check` shows it, and what is worth knowing about it.
 
+use super::secrets::Source;
 use super::{Access, Policy, digest};
 use crate::profile::{Digest, GitAccess, Guarantee, HostRule, Limit, Origin};
 use crate::text::quoted;
@@ -124,7 +125,7 @@ impl Policy {
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::from_iter(self.dangerous_mix());
         warnings.extend(self.shadowed.iter().cloned());
-        warnings.extend(self.ways_round_inspection());
+        warnings.extend(self.inspection_warnings());
         warnings.extend(self.interpreters().map(|path| {
             format!(
                 "{} is an interpreter: allowing it allows any code, within the other walls",
@@ -141,9 +142,17 @@ impl Policy {
         warnings
     }
 
-    fn ways_round_inspection(&self) -> Vec<String> {
+    fn inspection_warnings(&self) -> Vec<String> {
         let inspection = &self.inspection;
         let mut warnings = Vec::new();
+        for secret in inspection.secrets.iter().filter(|it| it.source == Source::Variable) {
+            if secret.variable(&self.caller).is_none() {
+                warnings.push(format!(
+                    "${} is not set, so {} would refuse the run",
+                    secret.name, secret.origin
+                ));
+            }
+        }
         let any = self.network.allow.iter().find(|(rule, _)| rule.is_any());
         if let Some((_, origin)) =
             any.filter(|_| !inspection.rules.is_empty() || inspection.push.is_some())

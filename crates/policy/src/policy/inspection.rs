@@ -54,6 +54,11 @@ impl Display for Endpoint {
     }
 }
 
+/// `path` as a rule must spell it in order to match nothing else.
+fn literal(path: &str) -> String {
+    path.replace('*', "%2A").replace('{', "%7B").replace('}', "%7D")
+}
+
 impl Inspection {
     pub(super) fn resolve(layers: &[Arc<Layer>], env: &Environment) -> Result<Self> {
         let mut inspection = Self { secrets: secrets::resolve(layers, env)?, ..Self::default() };
@@ -82,13 +87,13 @@ impl Inspection {
     }
 
     pub fn covers(&self, host: &Host, port: u16) -> bool {
-        self.hosts().any(|rule| rule.covers(host, port))
+        self.hosts().any(|rule| rule.covers(host, port)) || self.restricts(host, port)
     }
 
     /// Whether only some requests may be sent there.
-    pub fn restricts(&self, to: &Endpoint) -> bool {
+    pub fn restricts(&self, host: &Host, port: u16) -> bool {
         let mut rules = self.rules.iter().chain(&self.ceiling_rules);
-        rules.any(|(rule, _)| rule.hosts().covers(&to.host, to.port))
+        rules.any(|(rule, _)| rule.governs(host, port))
     }
 
     /// Judges a request to a host that may be connected to. `path` is as it was sent, without its query.
@@ -98,21 +103,20 @@ impl Inspection {
         if ["TRACE", "TRACK", "CONNECT"].iter().any(|it| method.eq_ignore_ascii_case(it)) {
             return Verdict::denied(target, "that method is never sent to an inspected host", None);
         }
-        if (self.restricts(to) || self.push.is_some())
+        if (self.restricts(&to.host, to.port) || self.push.is_some())
             && let Some(cause) = ambiguity_of(path)
         {
             return Verdict::denied(target, cause, None);
         }
         let mut decisive = None;
         for (rules, is_own) in [(&self.ceiling_rules, false), (&self.rules, true)] {
-            let Some((_, first)) = rules.iter().find(|it| it.0.hosts().covers(&to.host, to.port))
-            else {
+            let Some((_, first)) = rules.iter().find(|it| it.0.governs(&to.host, to.port)) else {
                 continue;
             };
             match rules.iter().find(|(rule, _)| rule.allows(method, &to.host, to.port, path)) {
                 Some((_, origin)) => decisive = Some(origin),
                 None => {
-                    let wanted = format!("{method} {}{}", to.authority(), path.replace('*', "%2A"));
+                    let wanted = format!("{method} {}{}", to.authority(), literal(path));
                     let rule = format_args!("only listed requests are allowed, as by {first}");
                     return Verdict::denied(
                         target,
@@ -154,14 +158,18 @@ impl Policy {
             let mut origins = inspection.allowed_hosts().map(|(_, origin)| origin).chain(denials);
             let pushes = inspection.push.as_ref().map(|_| "git.push".to_owned());
             if let Some(rule) = origins.next().map(ToString::to_string).or(pushes) {
-                let cause = format!("{rule} needs the gateway, which {waiver} takes away");
+                let cause = format!(
+                    "{rule} needs the gateway, and a run on the host's network ({waiver}) has none"
+                );
                 return Err(ErrorKind::Policy.because(cause));
             }
         }
         if inspection.push.is_some() {
             let remotes = git::remote_hosts(&self.git, recorder)?;
-            inspection.remotes =
-                remotes.iter().map(|(host, port)| HostRule::only(host, *port)).collect();
+            let mut own =
+                Vec::from_iter(remotes.iter().map(|(host, port)| HostRule::only(host, *port)));
+            own.retain(|hosts| !inspection.remotes.contains(hosts));
+            inspection.remotes.extend(own);
         }
         Ok(())
     }
@@ -177,7 +185,8 @@ impl Policy {
         }
         // A variable that the ceiling keeps secret cannot be had by passing it.
         for secret in &theirs.secrets {
-            if self.env.variables.get(OsStr::new(&secret.name)).is_some_and(|it| it.is_passed) {
+            let mut passed = self.env.variables.iter().filter(|(_, it)| it.is_passed);
+            if passed.any(|(name, _)| secret.is_in_variable(name, &self.caller)) {
                 self.env.variables.remove(OsStr::new(&secret.name));
                 if mine.secrets.iter().all(|it| it.name != secret.name) {
                     mine.secrets.push(secret.clone());
@@ -195,6 +204,7 @@ impl Policy {
             hosts.is_within(theirs.allow_keys.iter().map(|(it, _)| it))
         })?;
         if let Some(bounds) = &theirs.push {
+            mine.remotes = theirs.remotes.clone();
             let refs = mine.push.get_or_insert_with(|| bounds.clone());
             all_within(refs, "git.push", |it| bounds.iter().any(|(wider, _)| it.is_within(wider)))?;
         }
@@ -206,19 +216,23 @@ impl Policy {
 fn hold_secret(secret: &mut Secret, ceiling: &Policy) -> std::result::Result<(), String> {
     let Some(bound) = ceiling.inspection.secrets.iter().find(|it| it.name == secret.name) else {
         let is_passed = ceiling.env.patterns.iter().any(|(it, _)| it.matches(&secret.name));
-        let fits = is_passed && secret.source == Source::Variable;
+        let mut others = ceiling.inspection.secrets.iter();
+        let is_another = others.any(|it| it.is_in_variable(secret.name.as_ref(), &ceiling.caller));
+        let fits = is_passed && !is_another && secret.source == Source::Variable;
         return if fits { Ok(()) } else { Err("not in its secrets".into()) };
     };
     let is_within = |mine: &[HostRule], theirs: &[HostRule]| {
         mine.iter().all(|hosts| hosts.is_within(theirs.iter()))
     };
-    let fits = (secret.source == Source::Variable || secret.source == bound.source)
-        && (secret.query.is_none() || secret.query == bound.query)
-        && (secret.refresh.is_none() || secret.refresh == bound.refresh)
-        && is_within(&secret.hosts, &bound.hosts)
-        && is_within(&secret.plain_hosts, &bound.plain_hosts);
-    if !fits {
-        return Err(bound.origin.to_string());
+    let differences = [
+        (secret.source != Source::Variable && secret.source != bound.source, "has another source"),
+        (secret.query.is_some() && secret.query != bound.query, "has another `query`"),
+        (secret.refresh.is_some() && secret.refresh != bound.refresh, "has another `refresh`"),
+        (!is_within(&secret.hosts, &bound.hosts), "is not for those hosts"),
+        (!is_within(&secret.plain_hosts, &bound.plain_hosts), "is sent only over TLS"),
+    ];
+    if let Some((_, difference)) = differences.iter().find(|(differs, _)| *differs) {
+        return Err(format!("{} {difference}", bound.origin));
     }
     (secret.source, secret.query, secret.refresh) =
         (bound.source.clone(), bound.query.clone(), bound.refresh);

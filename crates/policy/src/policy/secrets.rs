@@ -18,6 +18,7 @@ use zeroize::Zeroizing;
 pub const PLACEHOLDER: &str = "stockade_placeholder_";
 /// The value of every secret in a suite.
 pub const DECOY: &str = "stockade-decoy-secret";
+const ITS_FILE: &str = "the file of a secret";
 pub const MAX_VALUE_BYTES: usize = 16 << 10;
 /// Anything shorter would be found, and replaced, all over a reply.
 const MIN_VALUE_BYTES: usize = 4;
@@ -74,13 +75,8 @@ pub fn replaced(text: &[u8], from: &[u8], to: &[u8]) -> Vec<u8> {
 }
 
 impl Secret {
-    fn new(name: &str, origin: Origin) -> Result<Self> {
-        let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        if name.is_empty() || !is_name {
-            let cause = "its name is a variable's, so it can have only letters, digits and _";
-            return Err(ErrorKind::Profile.because(format!("{origin}: {cause}")));
-        }
-        Ok(Self {
+    fn new(name: &str, origin: Origin) -> Self {
+        Self {
             name: name.into(),
             hosts: Vec::new(),
             plain_hosts: Vec::new(),
@@ -89,7 +85,7 @@ impl Secret {
             refresh: None,
             is_optional: false,
             origin,
-        })
+        }
     }
 
     /// It is the same in every run, since agents keep it in their settings. It opens nothing by itself.
@@ -110,6 +106,15 @@ impl Secret {
     /// That variable's value, if any text that has it surely has a copy of it.
     pub fn distinctive_value<'a>(&self, caller: &'a Caller) -> Option<&'a [u8]> {
         value_in(self.variable(caller)?).ok().filter(|value| value.len() >= 2 * MIN_VALUE_BYTES)
+    }
+
+    /// Whether the variable `name` is this secret's, or has a copy of its value.
+    pub(super) fn is_in_variable(&self, name: &OsStr, caller: &Caller) -> bool {
+        let both = self.distinctive_value(caller).zip(caller.env.get(name));
+        name == &*self.name
+            || both.is_some_and(|(value, other)| {
+                memchr::memmem::find(other.as_bytes(), value).is_some()
+            })
     }
 
     fn add(
@@ -166,10 +171,16 @@ pub(super) fn resolve(layers: &[Arc<Layer>], env: &Environment) -> Result<Vec<Se
     let mut secrets = Vec::<Secret>::new();
     for layer in layers {
         for (index, (name, table)) in layer.profile.secrets.iter().enumerate() {
+            if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+                // It is not quoted, since a shell may have put the value there.
+                let origin = layer.origin("secrets", index, "NAME");
+                let cause = "give the name of a variable, with only letters, digits and _";
+                return Err(ErrorKind::Profile.because(format!("{origin}: {cause}")));
+            }
             let origin = layer.origin("secrets", index, name);
             let mut secret = match secrets.iter().position(|it| it.name == *name) {
                 Some(at) => Secret { origin, ..secrets.remove(at) },
-                None => Secret::new(name, origin)?,
+                None => Secret::new(name, origin),
             };
             let added = secret.add(table, env);
             added.map_err(|it| ErrorKind::Profile.because(format!("{}: {it}", secret.origin)))?;
@@ -178,7 +189,7 @@ pub(super) fn resolve(layers: &[Arc<Layer>], env: &Environment) -> Result<Vec<Se
     }
     match secrets.iter().find(|it| it.hosts.is_empty() && !it.is_optional) {
         Some(Secret { origin, .. }) => {
-            Err(ErrorKind::Profile.because(format!("{origin}: it has no `hosts` to be sent to")))
+            Err(ErrorKind::Profile.because(format!("{origin}: it has no `hosts`, nor is a variable of its `hosts_from_env` passed to the run")))
         }
         None => Ok(secrets),
     }
@@ -188,6 +199,11 @@ impl Policy {
     /// Finds each secret's file or program, and keeps the run from the file.
     pub(super) fn locate_secrets(&mut self, grants: &mut Grants) -> Result<()> {
         for secret in &mut self.inspection.secrets {
+            if let Source::Command(argv) = &mut secret.source {
+                for word in argv.iter_mut().filter(|word| word.as_bytes().starts_with(b"~/")) {
+                    *word = self.caller.absolute(word.as_ref(), &self.cwd).into();
+                }
+            }
             let path = match &secret.source {
                 Source::File(file) => file.as_path(),
                 Source::Command(argv) if argv[0].as_bytes().contains(&b'/') => argv[0].as_ref(),
@@ -203,7 +219,11 @@ impl Policy {
             if let Source::Command(argv) = &mut secret.source {
                 argv[0] = path.into();
             } else {
-                grants.reserve(&path, Access::Deny, "the file of a secret")?;
+                // One that is missing would be made. Nothing runs with this secret then.
+                if path.exists() {
+                    grants.add(&path, Access::Deny, Origin::implied(ITS_FILE), false)?;
+                    grants.reserve(&path, Access::Deny, ITS_FILE)?;
+                }
                 secret.source = Source::File(path);
             }
         }
@@ -250,10 +270,11 @@ impl Policy {
         dirs.filter(|dir| dir.is_absolute() && !self.can_change(dir)).collect()
     }
 
-    /// Whether the run can change what the absolute `path` leads to.
+    /// Whether the run, or another under its ceiling, can change what the absolute `path` leads to.
     pub fn can_change(&self, path: &Path) -> bool {
         let Ok(at) = super::paths::Resolver::default().resolve(path) else { return false };
         let mut steps = at.links.iter().map(|(link, _)| link).chain([&at.path]);
-        steps.any(|step| self.files.is_writable(step))
+        let bound = self.ceiling.as_deref().unwrap_or(self);
+        steps.any(|step| self.files.is_writable(step) || bound.files.is_writable(step))
     }
 }

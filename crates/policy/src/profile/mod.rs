@@ -152,6 +152,7 @@ tables! {
     }
 
     /// A key that the gateway puts into requests, in place of the placeholder that the run has.
+    #[serde(expecting = "a table with `hosts`; the value itself comes from a variable, a `file` or a `command`")]
     pub struct Secret {
         /// The hosts that it may be sent to, which this allows.
         pub hosts: Vec<HostRule>,

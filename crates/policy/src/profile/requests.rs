@@ -9,6 +9,7 @@ use percent_encoding::percent_decode_str;
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+const COMMON_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 const ENCODED_SLASH: &str = "%2F";
 
 /// Requests that may be made: `GET api.example.com/v1/**` or `POST,PUT *.example.com:8443/a/*/b`.
@@ -73,6 +74,14 @@ impl RequestRule {
         &self.hosts
     }
 
+    /// Whether this port takes only what some rule allows. Ports 80 and 443 tend to serve the same site.
+    #[doc(hidden)]
+    pub fn governs(&self, host: &Host, port: u16) -> bool {
+        let is_web = [80, 443].contains(&port) && !host.is_loopback();
+        self.hosts.covers(host, port)
+            || is_web && [80, 443].iter().any(|&it| self.hosts.covers(host, it))
+    }
+
     fn has_method(&self, method: &str) -> bool {
         let has = |method| self.methods.iter().any(|it| it == method);
         self.methods.is_empty() || has(method) || method == "HEAD" && has("GET")
@@ -121,6 +130,17 @@ impl FromStr for RequestRule {
             |it: &String| !it.is_empty() && it.chars().all(|c| c.is_ascii_alphabetic() || c == '-');
         if !methods.iter().all(is_method) {
             return Err(bad("does not start with a method"));
+        }
+        let misspelt = |method: &String| {
+            COMMON_METHODS.iter().find(|it| strsim::damerau_levenshtein(it, method) == 1)
+        };
+        if let Some(meant) =
+            methods.iter().filter(|it| !COMMON_METHODS.contains(&it.as_str())).find_map(misspelt)
+        {
+            return Err(format!("{text:?} has an unknown method; did you mean `{meant}`?"));
+        }
+        if url.contains(['{', '}']) {
+            return Err(bad("has braces, where * stands for any segment"));
         }
         let (port, url) = match url.split_once("://") {
             Some(("https", rest)) => (Some(443), rest),
@@ -244,8 +264,17 @@ mod tests {
 
     #[test]
     fn bad_rules_are_refused() {
-        for text in ["", "example.com/a", "GET */a", "GET a/b?c", "GET a/b**", "GET a/../b", "G/ a"]
-        {
+        for text in [
+            "",
+            "example.com/a",
+            "GET */a",
+            "GET a/b?c",
+            "GET a/b**",
+            "GET a/../b",
+            "G/ a",
+            "GTE a",
+            "GET a/{id}",
+        ] {
             assert!(text.parse::<RequestRule>().is_err(), "{text:?}");
         }
         for text in ["main", "refs/heads/../a", "refs//a", "refs/[a]"] {
