@@ -20,18 +20,34 @@ from network import ADDRESS, HERE, NAME, PYTHON, build_network, in_own_network, 
 from timing import interleave, row, spawning
 
 TOKEN = "bench-4f9a0c1d2e3b4f9a0c1d2e3b"
-MEGABYTES, REQUESTS = 128, 1000
+MEGABYTES = 32
 PROXY_PORT = 8080
-# It runs curl with the arguments on each line, and prints how long that took.
+# It runs curl with the arguments on each line, and prints the requests made a second, or 0 if one
+# failed. Starting and connecting are taken off, and COUNT grows until the rest takes long enough.
 CLIENT = """
 import os, subprocess, sys, time
-key = "Authorization: Bearer " + os.environ.get("TOKEN", "placeholder")
-for line in sys.stdin:
+curl = ["curl", "-fs", "--fail-early", "--http1.1", "--max-time", "20"]
+curl += ["-H", "Authorization: Bearer " + os.environ.get("TOKEN", "placeholder")]
+counts = {}
+
+def seconds(line, count):
     began = time.perf_counter()
-    if line != "ready\\n":
-        words = ["curl", "-fsS", "--fail-early", "--http1.1", "-H", key, *line.split()]
-        subprocess.run(words, stdout=subprocess.DEVNULL, check=True)
-    print(time.perf_counter() - began, flush=True)
+    subprocess.check_call(curl + line.replace("COUNT", str(count)).split(), stdout=subprocess.DEVNULL)
+    return time.perf_counter() - began
+
+def rate(line):
+    least = 8 if "-Z" in line else 1
+    base, more = seconds(line, least), counts.get(line, 1 if "large" in line else 32)
+    while (taken := seconds(line, least + more) - base) < 0.3:
+        more *= 4 if taken < 0.1 else 2
+    counts[line] = more
+    return more / taken
+
+for line in sys.stdin:
+    try:
+        print(0 if line == "ready\\n" else rate(line), flush=True)
+    except subprocess.CalledProcessError:
+        print(0, flush=True)
 """
 MITMPROXY_ADDON = f"""
 def requestheaders(flow):
@@ -76,7 +92,9 @@ def start_mitmproxy(stack: ExitStack, directory: Path) -> list[str]:
 
 def sandlock(directory: Path) -> list[str]:
     readable = ["/usr", "/lib", "/lib64", "/bin", "/etc", str(directory)]
-    words = ["sandlock", "run", *(word for path in readable for word in ["-r", path])]
+    # It logs each request.
+    words = ["sh", "-c", 'exec "$@" 2>/dev/null', "sh", "sandlock", "run"]
+    words += [word for path in readable for word in ["-r", path]]
     words += ["-w", "/dev/null", "--http-allow", f"* {NAME}/*", "--credential", "key=env:TOKEN"]
     words += ["--http-auth", f"* {NAME}/* bearer key"]
     return [*words, "--http-inject-ca", "/etc/ssl/certs/ca-certificates.crt", "--"]
@@ -87,15 +105,26 @@ def nono(directory: Path) -> list[str]:
     network = {"credentials": ["api"], "custom_credentials": {"api": route}}
     (directory / "nono.json").write_text(json.dumps({"meta": {"name": "b"}, "network": network}))
     quiet = ["env", "NONO_NO_UPDATE_CHECK=1", "NONO_NO_PACK_UPDATE_HINTS=1"]
-    return [*quiet, "nono", "run", "--silent", "--allow-cwd", "--profile", "./nono.json", "--"]
+    return [
+        *quiet,
+        "nono",
+        "run",
+        "--silent",
+        "--read",
+        ".",
+        "--allow-cwd",
+        "--profile",
+        "./nono.json",
+        "--",
+    ]
 
 
 def compare(name: str, figures: dict[str, float], unit: str, goal: str = "") -> None:
     print(name)
     for way, figure in figures.items():
-        row(way, f"{figure:,.0f} {unit}")
+        row(way, f"{figure:,.0f} {unit}" if figure else "fails")
     peers = [figure for way, figure in figures.items() if way not in ("direct", "stockade")]
-    if peers:
+    if any(peers):
         row("stockade against the fastest peer", f"{figures['stockade'] / max(peers):.2f}x", goal)
 
 
@@ -117,18 +146,18 @@ def measure(stockade: str, stack: ExitStack, directory: Path) -> None:
         for way, words in ways.items()
     }
 
-    def rates(task: str, amount: int) -> dict[str, float]:
-        return {way: amount / taken for way, taken in medians(clients, task).items()}
+    def rates(task: str, amount: int = 1) -> dict[str, float]:
+        return {way: amount * rate for way, rate in medians(clients, task).items()}
 
-    many = f"https://{NAME}/[1-{REQUESTS}]"
-    in_turn = rates(many, REQUESTS)
+    many = f"https://{NAME}/[1-COUNT]"
+    in_turn = rates(many)
     compare("requests on one connection", in_turn, "a second", "2x")
     added = 1000 / in_turn["stockade"] - 1000 / in_turn["direct"]
     row("added to each", f"{added:.3f} ms", "0.15 ms")
-    at_once = rates(f"-Z --parallel-immediate --parallel-max 8 --no-progress-meter {many}", REQUESTS)
+    at_once = rates(f"-Z --parallel-max 8 --no-progress-meter {many}")
     compare("requests on eight", at_once, "a second", "2x")
-    compare("download", rates(f"https://{NAME}/large", MEGABYTES), "MiB/s", "2x")
-    compare("upload", rates(f"-T large https://{NAME}/", MEGABYTES), "MiB/s", "2x")
+    compare("download", rates(f"https://{NAME}/large?[1-COUNT]", MEGABYTES), "MiB/s", "2x")
+    compare("upload", rates(f"-T large https://{NAME}/[1-COUNT]", MEGABYTES), "MiB/s", "2x")
 
     os.chdir(directory)
     os.environ.clear()

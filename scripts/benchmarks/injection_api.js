@@ -6,7 +6,7 @@ const block = Buffer.from(require("crypto").randomBytes(3 << 18).toString("base6
 async function answer(request, response) {
   if (request.headers.authorization !== `Bearer ${process.env.TOKEN}`) return response.writeHead(401).end();
   await new Promise((resolve) => request.resume().on("end", resolve));
-  if (request.url !== "/large") return response.end('{"answer":42}');
+  if (!request.url.startsWith("/large")) return response.end('{"answer":42}');
   const blocks = Number(process.env.MEGABYTES);
   response.setHeader("content-length", blocks * block.length);
   require("stream").Readable.from(Array(blocks).fill(block)).pipe(response);

@@ -161,7 +161,10 @@ fn manual(text: &mut Vec<u8>) -> std::io::Result<()> {
 
 pub fn main() -> ExitCode {
     // Before all else: there is least to copy now, and most to do meanwhile.
-    let prefork = std::env::args_os().nth(1).filter(|it| it == "run").map(|_| Prefork::one());
+    let prefork = std::env::args_os()
+        .nth(1)
+        .filter(|it| it == "run")
+        .map(|_| Prefork::one(&crate::sys::variables_in_memory()));
     let status = match Cli::try_parse() {
         Ok(cli) => cli.main(prefork).unwrap_or_else(|error| {
             print::tell(print::BAD, &error);

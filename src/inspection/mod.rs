@@ -36,8 +36,6 @@ pub struct Inspector {
     socket: UnixStream,
     /// Held while an order is sent.
     sending: Mutex<()>,
-    /// The caller's certificates, until they are sent with all else that a connection needs.
-    roots: Mutex<Vec<Vec<u8>>>,
     prepared: Once,
     next_id: AtomicU64,
     /// Who waits for what. It is absent once the process has gone.
@@ -82,12 +80,11 @@ impl Inspector {
         }
         let values = sources::open_all(policy)?;
         let (pid, socket) = spawn(policy).or_refuse(ErrorKind::Setup, CANNOT_START)?;
-        let mut inspector = Self {
+        let inspector = Self {
             policy: policy.clone(),
             pid,
             socket,
             sending: Mutex::default(),
-            roots: Mutex::default(),
             prepared: Once::new(),
             next_id: AtomicU64::new(0),
             waiting: Some(Waiting::default()).into(),
@@ -101,7 +98,7 @@ impl Inspector {
                 return Err(ErrorKind::Policy.because(sources::describe(policy, secret, &problem)));
             }
         }
-        inspector.roots = roots.furnish(&certificate, policy, setup).into();
+        roots.furnish(&certificate, policy, setup);
         Ok(Some(inspector))
     }
 
@@ -185,7 +182,7 @@ impl Inspector {
 
     /// A run that never connects does not pay for this.
     fn prepare(&self) -> io::Result<()> {
-        self.order(&Order::Roots(std::mem::take(&mut lock(&self.roots))), &[])?;
+        self.order(&Order::Roots(trust::Roots::of(&self.policy).in_der()), &[])?;
         for (name, file, shown) in sources::masked_files(&self.policy) {
             self.order(&Order::Masked { name, shown }, &[file.as_fd()])?;
         }
@@ -271,12 +268,14 @@ pub fn secret_memory(policy: &Policy) -> Vec<&[u8]> {
     let mut places = Vec::new();
     for secret in policy.inspection.secrets.iter().filter(|it| it.source == Source::Variable) {
         let Some(value) = secret.variable(&policy.caller) else { continue };
-        for (name, other) in policy.caller.env.iter() {
+        for other in policy.caller.env.values() {
             if memchr::memmem::find(other.as_encoded_bytes(), value.trim_ascii()).is_some() {
                 places.push(other.as_encoded_bytes());
-                places.extend(crate::sys::place_of_variable(name));
             }
         }
+    }
+    if !places.is_empty() {
+        places.extend(crate::sys::variables_in_memory());
     }
     places
 }

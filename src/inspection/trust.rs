@@ -10,7 +10,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use stockade_policy::installed::settings::{certificate_variables, certificates_in};
-use stockade_policy::plan::Setup;
+use stockade_policy::plan::{BUNDLE, Setup};
 use stockade_policy::{Inspection, Policy};
 
 /// Debian's, Red Hat's, SUSE's and Alpine's.
@@ -24,41 +24,45 @@ const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const END: &str = "-----END CERTIFICATE-----";
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-const BUNDLE: &str = "bundle.pem";
 /// Node adds this to its own, and a whole bundle would slow each start by tens of milliseconds.
 const EXTRA: &str = "extra.pem";
 const KEY_STORE: &str = "cacerts";
 const FOR_NODE: &str = "NODE_EXTRA_CA_CERTS";
 
-/// Certificates, each once: in DER, and all together in PEM.
+/// Certificates in PEM.
 #[derive(Default)]
 struct Certificates {
-    der: Vec<Vec<u8>>,
     pem: Vec<u8>,
     /// The real paths of the files that they came from.
     files: HashSet<PathBuf>,
 }
 
+/// The base64 of each certificate in `text`, with its line ends.
+fn blocks_in(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    memmem::find_iter(text, BEGIN).filter_map(|start| {
+        let rest = &text[start + BEGIN.len()..];
+        let (block, after) = rest.split_at(memchr::memchr(b'-', rest)?);
+        after.starts_with(END.as_bytes()).then_some(block)
+    })
+}
+
 impl Certificates {
     /// Nothing else of a file is taken, so a private key in it stays out.
     fn add_text(&mut self, text: &[u8]) {
-        for start in memmem::find_iter(text, BEGIN) {
-            let rest = &text[start + BEGIN.len()..];
-            let Some(end) =
-                memchr::memchr(b'-', rest).filter(|&at| rest[at..].starts_with(END.as_bytes()))
-            else {
-                continue;
-            };
-            let lines =
-                Vec::from_iter(rest[..end].split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii));
-            if let Ok(der) = BASE64_STANDARD.decode(lines.concat())
-                && !self.der.contains(&der)
-            {
-                self.der.push(der);
-                self.pem.extend(&text[start..][..BEGIN.len() + end + END.len()]);
-                self.pem.push(b'\n');
+        // With room for the run's own, since moving all this takes a tenth of a launch.
+        self.pem.reserve(text.len() + 4096);
+        for block in blocks_in(text) {
+            for part in [BEGIN.as_bytes(), block, END.as_bytes(), b"\n"] {
+                self.pem.extend_from_slice(part);
             }
         }
+    }
+
+    fn in_der(&self) -> impl Iterator<Item = Vec<u8>> {
+        blocks_in(&self.pem).filter_map(|block| {
+            let lines = block.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+            BASE64_STANDARD.decode(Vec::from_iter(lines).concat()).ok()
+        })
     }
 
     fn add_file(&mut self, path: &Path) {
@@ -118,10 +122,13 @@ impl Roots {
         Self { certificates, system }
     }
 
-    /// Puts the run's files in `setup`, and returns the caller's certificates in DER.
-    pub fn furnish(self, authority: &[u8], policy: &Policy, setup: &mut Setup) -> Vec<Vec<u8>> {
+    pub fn in_der(&self) -> Vec<Vec<u8>> {
+        self.certificates.in_der().collect()
+    }
+
+    /// Puts in `setup` the files by which the run trusts these and `authority`.
+    pub fn furnish(self, authority: &[u8], policy: &Policy, setup: &mut Setup) {
         let Self { mut certificates, system } = self;
-        let callers = certificates.der.clone();
         // The run's own settings say whom its clients trust, and never who is sent a secret.
         let of_run = |name: &str| {
             let path = policy.cwd.join(policy.env.get(name)?).canonicalize().ok()?;
@@ -143,28 +150,25 @@ impl Roots {
             }
         }
         // For programs that read no variable, or are started with none.
-        setup.system_bundle = system
-            .filter(|it| policy.files.is_readable(it))
-            .map(|it| (it, certificates.pem.clone()));
-        setup.trust_files = vec![
-            (KEY_STORE, key_store(&certificates.der)),
-            (BUNDLE, certificates.pem),
-            (EXTRA, extra.pem),
-        ];
-        callers
+        setup.system_bundle = system.filter(|it| policy.files.is_readable(it));
+        let store = key_store(&certificates);
+        setup.trust_files =
+            vec![(BUNDLE, certificates.pem), (EXTRA, extra.pem), (KEY_STORE, store)];
     }
 }
 
 /// A Java key store (JKS) that has only these trusted certificates, and the usual password.
-fn key_store(certificates: &[Vec<u8>]) -> Vec<u8> {
+fn key_store(certificates: &Certificates) -> Vec<u8> {
     const MAGIC_AND_VERSION: [u8; 8] = [0xfe, 0xed, 0xfe, 0xed, 0, 0, 0, 2];
     const TRUSTED_CERTIFICATE: u32 = 2;
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    let mut store = MAGIC_AND_VERSION.to_vec();
-    store.extend((certificates.len() as u32).to_be_bytes());
-    for (index, der) in certificates.iter().enumerate() {
+    let mut store = Vec::with_capacity(certificates.pem.len());
+    store.extend(MAGIC_AND_VERSION);
+    store.extend([0; 4]);
+    for (count, der) in (1u32..).zip(certificates.in_der()) {
+        store[MAGIC_AND_VERSION.len()..][..4].copy_from_slice(&count.to_be_bytes());
         store.extend(TRUSTED_CERTIFICATE.to_be_bytes());
-        store.extend(text(&index.to_string()));
+        store.extend(text(&count.to_string()));
         // When it was added.
         store.extend(0u64.to_be_bytes());
         store.extend(text("X.509"));

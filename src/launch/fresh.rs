@@ -25,7 +25,7 @@ pub fn launch(
     let options = &invocation.options;
     let prefork = match &options.pool {
         Some(pool) => pool.prefork(),
-        None => prefork.unwrap_or_else(Prefork::one).into(),
+        None => prefork.unwrap_or_else(|| Prefork::one(&crate::sys::variables_in_memory())).into(),
     };
     invocation.begin(records)?;
     let Resolved { policy, base } = resolve(invocation, records)?;

@@ -4,8 +4,11 @@ use super::{Held, SandboxFds, SandboxHandle, etc_copy, exec, refusal};
 use crate::home;
 use crate::job::First;
 use rustix::termios::{self, OptionalActions};
+use std::fs::DirBuilder;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
 use std::sync::Mutex;
 use stockade_jail::{Failure, Jail, JailFds, Phase, Prefork, Stream, procfs};
 use stockade_policy::Policy;
@@ -126,12 +129,26 @@ fn publish(policy: &Policy, plan: &Plan) -> Result<Vec<TcpListener>> {
     Ok(listeners)
 }
 
-fn write_trust_files(dir: &std::path::Path, setup: &Setup) -> io::Result<()> {
-    std::fs::create_dir(dir)?;
-    for (name, contents) in &setup.trust_files {
-        std::fs::write(dir.join(name), contents)?;
+fn write_trust_files(dir: &Path, setup: &Setup) -> std::result::Result<(), Setback> {
+    let write = || {
+        DirBuilder::new().mode(0o700).create(dir)?;
+        setup
+            .trust_files
+            .iter()
+            .try_for_each(|(name, contents)| std::fs::write(dir.join(name), contents))
+    };
+    write()
+        .or_refuse(ErrorKind::Setup, "cannot write the run's certificates")
+        .map_err(Setback::Refusal)
+}
+
+/// A directory that is removed when this is dropped.
+struct Passing<'a>(&'a Path);
+
+impl Drop for Passing<'_> {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(self.0);
     }
-    Ok(())
 }
 
 fn start(
@@ -164,6 +181,10 @@ fn start(
     let streams =
         first.iter().flat_map(|job| job.streams.iter().chain(job.others.iter().map(|it| &it.1)));
     let streams = streams.filter_map(Stream::descriptor);
+    let trust_source = plan.trust_source.as_deref().map(Passing);
+    if let Some(Passing(dir)) = &trust_source {
+        write_trust_files(dir, setup)?;
+    }
     let secrets = crate::inspection::secret_memory(policy);
     let mut jail = Jail::start(&plan.spec, &Vec::from_iter(streams), prefork, &secrets)
         .map_err(Setback::Kernel)?;
@@ -194,9 +215,7 @@ fn start(
         held._home = home::furnish_without_mounts(policy, scratch, plan.home.as_ref())
             .map_err(Setback::Refusal)?;
         if let Some(dir) = &plan.trust_directory {
-            write_trust_files(dir, setup)
-                .or_refuse(ErrorKind::Setup, "cannot write the run's certificates")
-                .map_err(Setback::Refusal)?;
+            write_trust_files(dir, setup)?;
         }
     }
     if has_stand_ins {

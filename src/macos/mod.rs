@@ -72,7 +72,7 @@ pub struct SandboxFds {
 pub struct Prefork {}
 
 impl Prefork {
-    pub fn one() -> Self {
+    pub fn one(_: &[&[u8]]) -> Self {
         Self {}
     }
 

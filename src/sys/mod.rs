@@ -36,14 +36,28 @@ pub fn is_inside_stockade() -> bool {
     unsafe { libc::prctl(stockade_policy::plan::linux::IS_INSIDE, 0, 0, 0, 0) == 0 }
 }
 
-/// The value of the variable `name`, in the very memory where this process keeps it.
-#[cfg(target_os = "linux")]
-pub fn place_of_variable(name: &std::ffi::OsStr) -> Option<&'static [u8]> {
-    let name = std::ffi::CString::new(name.as_encoded_bytes()).ok()?;
-    // SAFETY: getenv gives null or a C string, and libc does not free those that it has been given.
+/// This process's variables, in the very memory where it keeps them. Neighbours are joined.
+pub fn variables_in_memory() -> Vec<&'static [u8]> {
+    let mut places = Vec::<&[u8]>::new();
+    // SAFETY: it is null, or a list of C strings that ends in null, which libc does not free. Two
+    // are joined only if one begins where the other ends.
     unsafe {
-        libc::getenv(name.as_ptr()).as_ref().map(|it| std::ffi::CStr::from_ptr(it).to_bytes())
+        unsafe extern "C" {
+            static environ: *const *const libc::c_char;
+        }
+        let mut next = environ;
+        while !next.is_null() && !next.read().is_null() {
+            let text = std::ffi::CStr::from_ptr(next.read()).to_bytes_with_nul();
+            match places.last_mut().filter(|last| last.as_ptr_range().end == text.as_ptr()) {
+                Some(last) => {
+                    *last = std::slice::from_raw_parts(last.as_ptr(), last.len() + text.len())
+                }
+                None => places.push(text),
+            }
+            next = next.add(1);
+        }
     }
+    places
 }
 
 /// The usual soft limit of 1024 descriptors would hold only a few hundred connections or runs.

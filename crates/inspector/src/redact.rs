@@ -139,6 +139,15 @@ impl Redactor {
         }
     }
 
+    /// Gives what is held, if no secret begins in it. That spares a long `next` piece being copied.
+    pub fn release(&mut self, next: &[u8]) -> Option<Bytes> {
+        let start =
+            next.get(..reach(&self.shared).max(reach(&self.own))).filter(|_| self.is_holding())?;
+        let joint = [&*self.held, start].concat();
+        let is_clean = self.replacements().all(|it| it.from.find(&joint).is_none());
+        is_clean.then(|| std::mem::take(&mut self.held))
+    }
+
     /// Takes the next `piece`, and gives what can now be passed on.
     pub fn push(&mut self, piece: Bytes, hold: Hold) -> Bytes {
         let mut text =
@@ -189,13 +198,21 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(19);
         let words =
             [VALUE, "de/coy", "d", " ", "\n", "de%2Fcoy%2B4f9a%22x%20y", r#"de\/coy+4f9a\"x y"#];
-        for _ in 0..2000 {
-            let text = String::from_iter((0..12).map(|_| words[random.usize(..words.len())]));
+        for _ in 0..300 {
+            let text = String::from_iter((0..200).map(|_| {
+                words[if random.u8(..) < 8 {
+                    random.usize(..words.len())
+                } else {
+                    random.usize(1..5)
+                }]
+            }));
             let expected =
                 [0, 5, 6].iter().fold(text.clone(), |it, &at| it.replace(words[at], "PLACEHOLDER"));
             let (mut redactor, mut rest, mut out) = (redactor(), Bytes::from(text), Vec::new());
             while !rest.is_empty() {
-                let piece = rest.split_to(random.usize(..20).min(rest.len()));
+                let most = [20, 400][random.usize(..2)];
+                let piece = rest.split_to(random.usize(..most).min(rest.len()));
+                out.extend(redactor.release(&piece).unwrap_or_default());
                 out.extend(redactor.push(piece, [Hold::Word, Hold::Prefix][random.usize(..2)]));
             }
             out.extend(redactor.push(Bytes::new(), Hold::Nothing));

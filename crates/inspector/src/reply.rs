@@ -94,8 +94,15 @@ fn redact_body(
     let messages = has_type(head, "application/grpc").then(Messages::default);
     let redactor =
         if range.is_some() || messages.is_some() { redactor.keeping_lengths() } else { redactor };
-    let body =
-        Redacted { body: Some(body), inflater, messages, redactor, pause: None, trailers: None };
+    let body = Redacted {
+        body: Some(body),
+        inflater,
+        next: None,
+        messages,
+        redactor,
+        pause: None,
+        trailers: None,
+    };
     match range {
         Some(range) => range.narrow(head, body.boxed_unsync()),
         None => Ok(body.boxed_unsync()),
@@ -185,6 +192,8 @@ struct Redacted {
     /// Absent once it has ended.
     body: Option<Body>,
     inflater: Option<Inflater>,
+    /// A piece that has been put back.
+    next: Option<Bytes>,
     messages: Option<Messages>,
     redactor: Redactor,
     pause: Option<Pin<Box<Sleep>>>,
@@ -194,6 +203,9 @@ struct Redacted {
 impl Redacted {
     /// The next piece of the plain text.
     fn poll_piece(&mut self, cx: &mut Context) -> Poll<Result<Option<Bytes>, Error>> {
+        if let Some(piece) = self.next.take() {
+            return Poll::Ready(Ok(Some(piece)));
+        }
         loop {
             if let Some(piece) = self.inflater.as_mut().map(Inflater::next).transpose()?.flatten() {
                 return Poll::Ready(Ok(Some(piece)));
@@ -226,6 +238,10 @@ impl hyper::body::Body for Redacted {
             let clean = match self.poll_piece(cx)? {
                 Poll::Ready(Some(piece)) => {
                     self.pause = None;
+                    if let Some(held) = self.redactor.release(&piece) {
+                        self.next = Some(piece);
+                        return Poll::Ready(Some(Ok(Frame::data(held))));
+                    }
                     let is_whole = self.messages.as_mut().is_some_and(|it| it.push(&piece));
                     self.redactor.push(piece, if is_whole { Hold::Nothing } else { Hold::Word })
                 }

@@ -22,10 +22,10 @@ enum Supply {
 }
 
 impl Prefork {
-    /// Forks one init now.
-    pub fn one() -> Self {
+    /// Forks one init now. `secrets` must be all that could be one, since no policy is known yet.
+    pub fn one(secrets: &[&[u8]]) -> Self {
         let config = ForkConfig::usual();
-        let Ok(init) = InitProcess::fork(&config, &[]) else { return Self(None) };
+        let Ok(init) = InitProcess::fork(&config, secrets) else { return Self(None) };
         let _ = move_to_another_processor(init.process.pid);
         Self(Some((config, Supply::One(Some(init).into()))))
     }
@@ -50,9 +50,10 @@ impl Prefork {
         secrets: &[&[u8]],
     ) -> Result<InitProcess, Failure> {
         let preforked = match &self.0 {
-            _ if !secrets.is_empty() => None,
             Some((own, Supply::One(init))) if own == config => lock(init).take(),
-            Some((own, Supply::Many(zygote))) if own == config => zygote.fork(),
+            Some((own, Supply::Many(zygote))) if own == config && secrets.is_empty() => {
+                zygote.fork()
+            }
             _ => None,
         };
         preforked.map_or_else(|| InitProcess::fork(config, secrets), Ok)

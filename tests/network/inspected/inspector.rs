@@ -80,7 +80,8 @@ fn a_secret_is_in_the_confined_inspector_and_not_in_init() {
 
         let mut control = paused(site, &["--allow-http", "GET api.example.com"], "");
         let inspector = named(&control, "stockade-insp");
-        assert!(has_in_memory(named(&control, "stockade-init"), SECRET));
+        // Init is a copy of this process.
+        assert!(has_in_memory(control.id() as i32, SECRET));
         control.kill().and_then(|()| control.wait()).unwrap();
         eventually("the inspector to end", || !status(inspector, "State:").starts_with(['R', 'S']));
     });

@@ -7,4 +7,4 @@ pub mod seatbelt;
 #[warn(missing_docs)]
 mod setup;
 
-pub use setup::{Enforcer, Overlay, PROXY_PORT, Setup, cannot_keep, rlimits};
+pub use setup::{BUNDLE, Enforcer, Overlay, PROXY_PORT, Setup, cannot_keep, rlimits};

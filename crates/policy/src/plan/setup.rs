@@ -13,6 +13,9 @@ use std::path::PathBuf;
 /// A Linux sandbox's proxy. Nothing listens here: the supervisor diverts each connection to it.
 pub const PROXY_PORT: u16 = 3128;
 
+/// The trust file that has every certificate.
+pub const BUNDLE: &str = "bundle.pem";
+
 /// What a sandbox needs beyond its policy.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Setup {
@@ -36,8 +39,8 @@ pub struct Setup {
     pub has_terminal: bool,
     /// The name and contents of each file by which the run trusts its inspector.
     pub trust_files: Vec<(&'static str, Vec<u8>)>,
-    /// The path of the system's certificates, and what the run then finds there.
-    pub system_bundle: Option<(PathBuf, Vec<u8>)>,
+    /// The path of the system's certificates, where the run then finds the one called [`BUNDLE`].
+    pub system_bundle: Option<PathBuf>,
 }
 
 /// The copy-on-write layer over one writable grant.

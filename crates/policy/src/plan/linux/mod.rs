@@ -19,7 +19,7 @@ pub use root::PINNED_SCRIPTS;
 pub use seccomp::{IS_INSIDE, check_syscall_names};
 
 use super::home::{HomePlan, OWN_TMP};
-use super::{Enforcer, Setup};
+use super::{BUNDLE, Enforcer, Setup};
 use crate::error::{Context, ErrorKind, Result};
 use crate::policy::{Access, Policy};
 use crate::profile::{Guarantee, Limit};
@@ -47,6 +47,8 @@ pub struct Plan {
     pub replaced_files: Vec<(PathBuf, Vec<u8>)>,
     /// Where the run has its trust files, if it has an inspector.
     pub trust_directory: Option<PathBuf>,
+    /// The host's directory that those are mounted from. It is needed only until they are.
+    pub trust_source: Option<PathBuf>,
 }
 
 impl Plan {
@@ -65,9 +67,12 @@ impl Plan {
         let mut namespaces = None;
         let mut scratch_directory = None;
         let (mut etc, mut home, mut scratch) = (None, None, Vec::new());
+        let mut trust_source = None;
         if host.has_namespaces() {
+            trust_source = is_inspected.then(new_temporary_path).transpose()?;
             let root;
-            root::Root { steps: root, etc, home, scratch } = root::plan(policy, setup, host);
+            root::Root { steps: root, etc, home, scratch } =
+                root::plan(policy, setup, host, trust_source.as_deref());
             let (tmpfs_bytes, tmpfs_inodes) = limits::tmpfs_capacity(policy, &root);
             let network = match (policy.waives(Guarantee::Network), has_gateway) {
                 (true, _) => Network::Host,
@@ -89,7 +94,8 @@ impl Plan {
             None => root::TRUST_FILES.into(),
         };
         if is_inspected && !host.has_namespaces() {
-            replaced_files.extend(setup.system_bundle.clone());
+            let bundle = setup.trust_files.iter().find(|(name, _)| *name == BUNDLE);
+            replaced_files.extend(setup.system_bundle.clone().zip(bundle.map(|it| it.1.clone())));
         }
         if intercept.contains(Intercept::IP) && intercept::has_gateway(policy, setup) {
             replaced_files.extend(resolver_settings());
@@ -115,6 +121,7 @@ impl Plan {
             scratch,
             replaced_files,
             trust_directory: is_inspected.then_some(trust_directory),
+            trust_source,
         })
     }
 

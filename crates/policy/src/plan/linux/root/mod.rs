@@ -11,7 +11,7 @@ use super::etc::EtcCopy;
 use super::host::Host;
 use super::landlock::rights_of;
 use crate::plan::home::{Fixture, HomePlan};
-use crate::plan::{Overlay, Setup};
+use crate::plan::{BUNDLE, Overlay, Setup};
 use crate::policy::installed::public::ETC;
 use crate::policy::paths::is_within;
 use crate::policy::{Access, GENERATED_FILES, PathMap, Policy, Rule};
@@ -79,7 +79,12 @@ fn inside(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
 }
 
-pub(super) fn plan(policy: &Policy, setup: &Setup, host: &Host) -> Root {
+pub(super) fn plan(
+    policy: &Policy,
+    setup: &Setup,
+    host: &Host,
+    trust_source: Option<&Path>,
+) -> Root {
     let areas = PathMap::from_iter([("/".into(), Area::Own(PathBuf::new(), Access::Empty))]);
     let mut root = Builder {
         policy,
@@ -120,12 +125,8 @@ pub(super) fn plan(policy: &Policy, setup: &Setup, host: &Host) -> Root {
     for (path, contents) in &setup.replaced_files {
         root.replace_file(path, contents.clone());
     }
-    for (name, contents) in &setup.trust_files {
-        root.add_file(&Path::new(TRUST_FILES).join(name), contents.clone());
-    }
-    if let Some((path, contents)) = &setup.system_bundle {
-        let source = root.staging_file(contents.clone());
-        root.mount(source, path, Mode::ReadOnly, Rights::empty());
+    if let Some(dir) = trust_source {
+        root.add_trust_files(dir);
     }
     for dir in policy.home.directories.iter().filter(|dir| policy.in_own_home(dir).is_some()) {
         root.add_mount_point(dir, true);
@@ -394,6 +395,23 @@ impl Builder<'_> {
                 dir,
                 Mode::Writable,
                 rights_of(Access::Scratch, policy) - Rights::EXECUTE,
+            );
+        }
+    }
+
+    fn add_trust_files(&mut self, dir: &Path) {
+        let setup = self.setup;
+        let files =
+            setup.trust_files.iter().map(|&(name, _)| (name, Path::new(TRUST_FILES).join(name)));
+        for (name, path) in files.chain(setup.system_bundle.clone().map(|path| (BUNDLE, path))) {
+            if path.starts_with(TRUST_FILES) {
+                self.add_mount_point(&path, false);
+            }
+            self.mount(
+                Source::Host(c_path(dir.join(name))),
+                &path,
+                Mode::ReadOnly,
+                Rights::empty(),
             );
         }
     }
