@@ -31,8 +31,9 @@ curl += ["-H", "Authorization: Bearer " + os.environ.get("TOKEN", "placeholder")
 counts = {}
 
 def seconds(line, count):
+    args = line.replace("COUNT", str(count)).split()
     began = time.perf_counter()
-    subprocess.check_call(curl + line.replace("COUNT", str(count)).split(), stdout=subprocess.DEVNULL)
+    subprocess.check_call(curl + args, stdout=subprocess.DEVNULL)
     return time.perf_counter() - began
 
 def rate(line):
