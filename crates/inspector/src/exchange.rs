@@ -132,6 +132,14 @@ impl Exchange {
         if verdict.allowed { Ok(()) } else { Err(Stop::Refused(verdict)) }
     }
 
+    /// An HTTP/2 stream that is answered before its end is reset, and some clients then drop the reply.
+    async fn hear_out(&self, mut body: Buffered, stop: Stop) -> Stop {
+        if self.session.is_http2() && body::is_small(body.size_hint()) {
+            while let Some(Ok(_)) = body.frame().await {}
+        }
+        stop
+    }
+
     async fn pass_on(&mut self, mut head: Parts, body: Incoming) -> Result<Response<Body>, Stop> {
         let session = self.session.clone();
         let Session { inspector, to, .. } = &*session;
@@ -143,13 +151,18 @@ impl Exchange {
             Searched { body: Some(body), scanner, session: session.clone(), target, refusal };
         let mut body = Buffered::new(body.boxed_unsync(), session.sending.clone());
 
-        self.judge(&head, is_searched)?;
+        if let Err(stop) = self.judge(&head, is_searched) {
+            return Err(self.hear_out(body, stop).await);
+        }
         let permit = inspector.requests.clone().try_acquire_owned().map_err(|_| Stop::Busy)?;
         let is_upgrade =
             body.is_whole() && head::has_item(&head.headers, header::UPGRADE, "websocket");
         let upgrade = head.extensions.remove::<OnUpgrade>().filter(|_| is_upgrade);
         head::prepare(&mut head, to, upgrade.is_some())?;
-        let injected = session.inject(&mut head).await.map_err(|rule| self.refused(rule))?;
+        let injected = match session.inject(&mut head).await {
+            Ok(injected) => injected,
+            Err(rule) => return Err(self.hear_out(body, self.refused(rule)).await),
+        };
         let has_secrets = policy.inspection.secrets.iter().any(|it| it.is_for(&to.host, to.port));
         let mut range = None;
         if has_secrets {

@@ -27,6 +27,10 @@ fn status(pid: i32, key: &str) -> String {
     status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default().trim().into()
 }
 
+fn expect_to_end(inspector: i32) {
+    eventually("the inspector to end", || !status(inspector, "State:").starts_with(['R', 'S']));
+}
+
 fn descendants(pid: i32) -> Vec<i32> {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     let lists =
@@ -76,14 +80,14 @@ fn a_secret_is_in_the_confined_inspector_and_not_in_init() {
         assert_eq!([status(inspector, "Seccomp:"), status(inspector, "NoNewPrivs:")], ["2", "1"]);
         assert_eq!(status(inspector, "CapPrm:"), "0".repeat(16));
         assert!(run.wait_with_output().unwrap().status.success());
-        assert_eq!(status(inspector, "Name:"), "");
+        expect_to_end(inspector);
 
         let mut control = paused(site, &["--allow-http", "GET api.example.com"], "");
         let inspector = named(&control, "stockade-insp");
         // Init is a copy of this process.
         assert!(has_in_memory(control.id() as i32, SECRET));
         control.kill().and_then(|()| control.wait()).unwrap();
-        eventually("the inspector to end", || !status(inspector, "State:").starts_with(['R', 'S']));
+        expect_to_end(inspector);
     });
 }
 

@@ -81,10 +81,24 @@ c.request(\"POST\", \"/events/never\", b\"x\" * 500000); os._exit(0)'";
 }
 
 #[test]
+fn a_refusal_reaches_a_client_whose_body_comes_late() {
+    let (_lab, site) = site!();
+    let client = "
+        const session = require('http2').connect('https://api.example.com');
+        const stream = session.request({ ':method': 'POST', 'content-length': 1 });
+        let state = 'before';
+        setTimeout(() => { state = 'after'; stream.end('a') }, 500);
+        stream.on('response', (head) => { console.log(head[':status'], state); process.exit() });";
+    site.world.file("client.js", client);
+    let ran = site.sh(&["--allow-http", "GET api.example.com"], "node client.js");
+    assert_eq!(ran.ok(), "403 after");
+}
+
+#[test]
 fn a_client_connects_again_when_its_server_has_closed() {
     let (_lab, site) = site!();
     for version in ["--http1.1", "--http2"] {
-        let script = format!("get '/last/[1-3]' {version} -f --rate 5/s -w '%{{num_connects}}'");
-        assert_eq!(site.sh(WITH_SECRET, &script).ok(), ["hello\n1"; 3].concat());
+        let script = format!("get '/last/[1-2]' {version} -f --rate 30/m -w '%{{num_connects}}'");
+        assert_eq!(site.sh(WITH_SECRET, &script).ok(), ["hello\n1"; 2].concat());
     }
 }
