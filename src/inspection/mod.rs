@@ -36,6 +36,8 @@ pub struct Inspector {
     socket: UnixStream,
     /// Held while an order is sent.
     sending: Mutex<()>,
+    /// Read before the run begins, so that no file that it makes can be among them.
+    roots: trust::Roots,
     prepared: Once,
     next_id: AtomicU64,
     /// Who waits for what. It is absent once the process has gone.
@@ -85,12 +87,12 @@ impl Inspector {
             pid,
             socket,
             sending: Mutex::default(),
+            roots: trust::Roots::of(policy),
             prepared: Once::new(),
             next_id: AtomicU64::new(0),
             waiting: Some(Waiting::default()).into(),
             was_capped: false.into(),
         };
-        let roots = trust::Roots::of(policy);
         let certificate = inspector.await_start().or_refuse(ErrorKind::Setup, CANNOT_START)?;
         for (secret, file) in values {
             let problem = inspector.load(secret, file).or_refuse(ErrorKind::Setup, CANNOT_START)?;
@@ -98,7 +100,7 @@ impl Inspector {
                 return Err(ErrorKind::Policy.because(sources::describe(policy, secret, &problem)));
             }
         }
-        roots.furnish(&certificate, policy, setup);
+        inspector.roots.furnish(&certificate, policy, setup);
         Ok(Some(inspector))
     }
 
@@ -182,7 +184,7 @@ impl Inspector {
 
     /// A run that never connects does not pay for this.
     fn prepare(&self) -> io::Result<()> {
-        self.order(&Order::Roots(trust::Roots::of(&self.policy).in_der()), &[])?;
+        self.order(&Order::Roots(self.roots.in_der()), &[])?;
         for (name, file, shown) in sources::masked_files(&self.policy) {
             self.order(&Order::Masked { name, shown }, &[file.as_fd()])?;
         }

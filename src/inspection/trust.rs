@@ -30,7 +30,7 @@ const KEY_STORE: &str = "cacerts";
 const FOR_NODE: &str = "NODE_EXTRA_CA_CERTS";
 
 /// Certificates in PEM.
-#[derive(Default)]
+#[derive(Default, Clone)]
 struct Certificates {
     pem: Vec<u8>,
     /// The real paths of the files that they came from.
@@ -127,8 +127,8 @@ impl Roots {
     }
 
     /// Puts in `setup` the files by which the run trusts these and `authority`.
-    pub fn furnish(self, authority: &[u8], policy: &Policy, setup: &mut Setup) {
-        let Self { mut certificates, system } = self;
+    pub fn furnish(&self, authority: &[u8], policy: &Policy, setup: &mut Setup) {
+        let (mut certificates, system) = (self.certificates.clone(), self.system.clone());
         // The run's own settings say whom its clients trust, and never who is sent a secret.
         let of_run = |name: &str| {
             let path = policy.cwd.join(policy.env.get(name)?).canonicalize().ok()?;
