@@ -93,6 +93,10 @@ impl Redactor {
         self.own.iter().chain(&*self.shared)
     }
 
+    fn reach(&self) -> usize {
+        reach(&self.shared).max(reach(&self.own))
+    }
+
     fn needles(&self) -> impl Iterator<Item = &[u8]> {
         self.replacements().map(|it| it.from.needle())
     }
@@ -118,7 +122,7 @@ impl Redactor {
 
     /// Where in `text` the part that is to be held starts.
     fn start_of_held(&self, text: &[u8], hold: Hold) -> usize {
-        let longest = reach(&self.shared).max(reach(&self.own));
+        let longest = self.reach();
         let mut starts = text.len().saturating_sub(longest)..text.len();
         let is_in_word = |byte: &u8| {
             byte.is_ascii_alphanumeric()
@@ -141,8 +145,7 @@ impl Redactor {
 
     /// Gives what is held, if no secret begins in it. That spares a long `next` piece being copied.
     pub fn release(&mut self, next: &[u8]) -> Option<Bytes> {
-        let start =
-            next.get(..reach(&self.shared).max(reach(&self.own))).filter(|_| self.is_holding())?;
+        let start = next.get(..self.reach()).filter(|_| self.is_holding())?;
         let joint = [&*self.held, start].concat();
         let is_clean = self.replacements().all(|it| it.from.find(&joint).is_none());
         is_clean.then(|| std::mem::take(&mut self.held))
